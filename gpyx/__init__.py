@@ -1,0 +1,1 @@
+"""Scalable Gaussian processes for GPyTorch."""

@@ -1,0 +1,42 @@
+"""Refusals that every method shares: bad values, and requests too large to allocate."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MAX_DENSE_ENTRIES = 2**28
+"""The most entries of any dense matrix or neighbour table: 2 GiB in float64, or 16,384 rows squared."""
+
+
+def require_finite(values: Tensor, name: str, advice: str = "Drop or impute that row.") -> None:
+    """Refuse NaN or infinity in `values` of shape `(*batch, n, k)`, naming the first bad row."""
+    # One reduction settles the usual case; an overflow of the sum falls through to the full test.
+    if values.detach().sum().isfinite():
+        return
+    bad_rows = (~values.isfinite()).any(-1).nonzero()
+    if len(bad_rows):
+        raise ValueError(f"Row {int(bad_rows[:, -1].min())} of {name} holds NaN or infinity. {advice}")
+
+
+def require_small(shape: Sequence[int], what: str, advice: str) -> None:
+    """Refuse a tensor of this shape before it is allocated, if it exceeds `MAX_DENSE_ENTRIES`."""
+    if prod(shape) > MAX_DENSE_ENTRIES:
+        size = " x ".join(f"{length:,}" for length in shape)
+        raise ValueError(f"{what} needs {size} entries, above the limit of {MAX_DENSE_ENTRIES:,}. {advice}")
+
+
+def require_choice(value: object, name: str, choices: Sequence[str]) -> None:
+    """Refuse an option that is not one of `choices`."""
+    if not (isinstance(value, str) and value in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def as_index(values: object, name: str) -> Tensor:
+    """Copy integers into an int64 CPU tensor, refusing floats and booleans."""
+    index = values.detach().cpu() if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    if index.is_floating_point() or index.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integers; got {index.dtype}.")
+    return index.to(torch.int64, copy=True)

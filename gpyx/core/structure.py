@@ -1,0 +1,118 @@
+"""What can be read off a tree of GPyTorch kernels: its stationary terms and its metric."""
+
+from abc import abstractmethod
+from math import pi
+from typing import Any, NamedTuple
+
+import torch
+from gpytorch import kernels
+from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from gpyx.core.profiles import MATERN_BY_SMOOTHNESS, RBF
+
+
+class MappedKernel(Kernel):
+    """A base kernel applied to transformed inputs, k(g(x), g(x')).
+
+    A subclass defines `transform`. It then keeps the fast paths and the metric of its base kernel.
+    """
+
+    def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base_kernel = base_kernel
+
+    @abstractmethod
+    def transform(self, x: Tensor) -> Tensor:
+        """Map inputs `(*batch, n, d)` to the base kernel's inputs, in the dtype of `x`."""
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
+        return self.base_kernel(self.transform(x1), self.transform(x2), diag=diag, **params)
+
+
+class StationaryTerm(NamedTuple):
+    """The covariance `variance * profile(|z - z'|^2)` between the rows z of `coordinates`."""
+
+    profile: int
+    coordinates: Tensor  # (*batch, n, d)
+    variance: Tensor  # (*batch,), broadcastable
+
+
+def stationary_terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
+    """Write `kernel` on the rows of `x` as a sum of stationary terms, or return None if it is not one.
+
+    The terms are differentiable in `x` and in the kernel's parameters, and have the dtype of `x`.
+    Coordinates are centred, so take both sides of a cross-covariance from one call. Cost: O(n d).
+    """
+    return _terms(kernel, select_active_dims(kernel, x))
+
+
+def _terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
+    # Comparing `forward` admits subclasses, unless they compute something else.
+    forward = type(kernel).forward
+    if forward is kernels.ScaleKernel.forward:
+        # ScaleKernel has already applied its base kernel's active_dims.
+        terms = _terms(kernel.base_kernel, x)
+        return terms and [term._replace(variance=term.variance * kernel.outputscale) for term in terms]
+    if forward is MappedKernel.forward:
+        return stationary_terms(kernel.base_kernel, kernel.transform(x))
+    if forward is kernels.AdditiveKernel.forward:
+        parts = [stationary_terms(part, x) for part in kernel.kernels]
+        return [term for terms in parts if terms for term in terms] if all(parts) else None
+    if forward is kernels.RBFKernel.forward:
+        return [StationaryTerm(RBF, _scaled(kernel, x), x.new_ones(()))]
+    if forward is kernels.MaternKernel.forward:
+        return [StationaryTerm(MATERN_BY_SMOOTHNESS[kernel.nu], _scaled(kernel, x), x.new_ones(()))]
+    return None
+
+
+@torch.no_grad()
+def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
+    """Map `x` to float64 coordinates `(*batch, n, k)` in which near points are strongly correlated.
+
+    Where no part of the kernel has a lengthscale, these are its active columns.
+    """
+    x = select_active_dims(kernel, x.double())
+    coordinates = _metric(kernel, x)
+    return x if coordinates is None else coordinates
+
+
+def _metric(kernel: Kernel, x: Tensor) -> Tensor | None:
+    if isinstance(kernel, kernels.ScaleKernel):
+        return _metric(kernel.base_kernel, x)
+    if isinstance(kernel, MappedKernel):
+        return metric_coordinates(kernel.base_kernel, kernel.transform(x))
+    if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
+        parts = []
+        for part in kernel.kernels:
+            coordinates = _metric(part, select_active_dims(part, x))
+            if coordinates is None:
+                continue
+            # A summand lowers the correlation in proportion to its variance.
+            if isinstance(kernel, kernels.AdditiveKernel) and isinstance(part, kernels.ScaleKernel):
+                coordinates = coordinates * part.outputscale.sqrt()[..., None, None]
+            parts.append(coordinates)
+        batch_shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+        return torch.cat([part.expand(*batch_shape, -1, -1) for part in parts], -1) if parts else None
+    if isinstance(kernel, kernels.PeriodicKernel):
+        phase = 2 * pi * x / kernel.period_length
+        radius = kernel.lengthscale.rsqrt()
+        return torch.cat([radius * phase.cos(), radius * phase.sin()], -1)
+    if kernel.has_lengthscale and kernel.lengthscale.shape[-1] in (1, x.shape[-1]):
+        return _scaled(kernel, x)
+    return None
+
+
+def select_active_dims(kernel: Kernel, x: Tensor) -> Tensor:
+    """The columns of `x` that `kernel` reads."""
+    return x if kernel.active_dims is None else x.index_select(-1, kernel.active_dims)
+
+
+def _scaled(kernel: Kernel, x: Tensor) -> Tensor:
+    if kernel.ard_num_dims not in (None, x.shape[-1]):
+        raise ValueError(
+            f"{type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but gets {x.shape[-1]} columns."
+        )
+    # Centring first keeps the digits of inputs with a large offset, such as time stamps.
+    return (x - x.detach().mean(-2, keepdim=True)) / kernel.lengthscale

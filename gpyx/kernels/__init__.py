@@ -1,0 +1,1 @@
+"""Base kernels that GPyTorch lacks."""

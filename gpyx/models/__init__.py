@@ -1,0 +1,1 @@
+"""Ready-made models, and the code that fits them and reports their predictions."""

@@ -1,0 +1,1 @@
+"""The Vecchia approximation: a sparse Cholesky factor of the precision matrix."""
