@@ -34,11 +34,11 @@ class _AwaitsNoise(LinearOperator):
 
     def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
         deferred = self.evaluate_kernel()
-        if isinstance(other, DiagLinearOperator):
-            return deferred.with_noise(other.diagonal())
         if isinstance(other, ZeroLinearOperator):
             return self
-        deferred.kernel.refuse_composition()
+        if not isinstance(other, DiagLinearOperator):
+            deferred.kernel.refuse_composition()
+        return deferred.with_noise(other.diagonal())
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return self.evaluate_kernel().with_noise(diag.expand(self.shape[:-1]))

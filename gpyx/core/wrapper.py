@@ -1,6 +1,7 @@
 """The base of the kernels that replace one line of an `ExactGP`."""
 
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any, NoReturn, Self
 
@@ -42,6 +43,14 @@ class ApproximationKernel(Kernel):
     @abstractmethod
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         """Return the noise-free kernel matrix, `(*batch, n1, n2)`."""
+
+    def holding_plan(self) -> AbstractContextManager[None]:
+        """A context in which discrete choices, such as neighbours, stay as the first evaluation makes them."""
+        return nullcontext()
+
+    def is_stale(self) -> bool:
+        """Whether the latest evaluation would have revised those choices, had they not been held."""
+        return False
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         if any(value is not False for value in params.values()):

@@ -1,0 +1,236 @@
+"""What the ready-made models share: noise, starting values, the warm start and `predict`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.constraints import GreaterThan, Positive
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.models import ExactGP
+from linear_operator.operators import DiagLinearOperator, RootLinearOperator
+from torch import Tensor
+
+from gpyx.core.strategy import PredictionStrategy
+from gpyx.core.wrapper import ApproximationKernel
+from gpyx.means import BasisMean
+from gpyx.models.data import TrainingData, as_vector, new_inputs
+from gpyx.models.fitting import FitResult, Optimizer
+from gpyx.models.lbfgs import Curvature
+from gpyx.models.mixin import PredictionMixin
+from gpyx.models.parameters import ParameterVector
+from gpyx.models.prediction import Prediction
+from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+
+WARM_START_TOLERANCE = 0.5
+"""In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
+
+
+def default_kernel(num_dims: int, nu: float) -> Kernel:
+    """Matérn with one lengthscale a column. Its raw parameters are logarithms, so steps suit any units."""
+    matern = MaternKernel(nu, ard_num_dims=num_dims, lengthscale_constraint=Positive(torch.exp, torch.log))
+    return ScaleKernel(matern, outputscale_constraint=Positive(torch.exp, torch.log))
+
+
+class ReadyModel(PredictionMixin, ExactGP):
+    """An `ExactGP` with a trend, a gpyx kernel and Gaussian noise, in the units of its data.
+
+    Args:
+        data: From `training_data`.
+        covar_module: Those of its base kernel's parameters that are neither set nor frozen get starting values.
+        basis: As for `BasisMean`.
+        noise: None to learn the variance; a number, or one for each row, to fix it.
+    """
+
+    def __init__(
+        self,
+        data: TrainingData,
+        covar_module: ApproximationKernel,
+        *,
+        basis: str | Callable[[Tensor], Tensor],
+        noise: Any = None,
+    ) -> None:
+        likelihood = _gaussian_likelihood(data, noise)
+        super().__init__(data.x, data.y, likelihood)
+        self.feature_names = data.feature_names
+        self.mean_module = BasisMean(basis, data.x.shape[-1])
+        self.covar_module = covar_module
+        self.to(data.x)
+        variance = self._start(overwrite=False)
+        if noise is None:
+            floor = 1e-8 if data.x.dtype == torch.float64 else 1e-6
+            likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(floor * variance)
+        self._predictor: tuple[list[Tensor], PredictionStrategy] | None = None
+
+    @property
+    def noise(self) -> Tensor:
+        """The noise variance: a scalar, or `(n,)` if each row was given its own."""
+        noise = self.likelihood.noise.detach()
+        return noise if self._has_row_noise else noise.squeeze(-1)
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+
+    def fit_with(self, optimizer: Optimizer) -> FitResult:
+        """The recipe that `fit` follows: growing subsets of the rows, then all of them."""
+        self.warm_start(optimizer)
+        return optimizer.result(optimizer.maximize_with_refreshes()[1])
+
+    def warm_start_sizes(self) -> list[int]:
+        """The numbers of rows, ascending, to fit before all of them."""
+        num_rows = len(self.train_targets)
+        return [size for size in (1500, 12_000, 100_000) if 3 * size <= num_rows]
+
+    def warm_start(self, optimizer: Optimizer) -> None:
+        """Move the parameters near the optimum cheaply.
+
+        Parameters that the user or an earlier fit has set compete with those chosen from the data, because
+        a lengthscale that is far off sits on a plateau, where no gradient leads away.
+        """
+        vector, sizes = ParameterVector(self), self.warm_start_sizes()
+        given = vector.get()
+        self._start(overwrite=True)
+        fresh = vector.get()
+        starts = [fresh] if np.allclose(given, fresh, atol=1e-3) else [given, fresh]
+        if not sizes and len(starts) == 1:
+            return
+        outcomes = []
+        try:
+            with self._on_subset(sizes[0] if sizes else None):
+                for start in starts:
+                    vector.set(start)
+                    optimizer.curvature = Curvature()
+                    value, _ = optimizer.maximize_with_refreshes(tolerance=WARM_START_TOLERANCE)
+                    outcomes.append((value, vector.get(), optimizer.curvature))
+        finally:
+            if outcomes:
+                _, best, optimizer.curvature = max(outcomes, key=lambda outcome: outcome[0])
+                vector.set(best)
+        for size in sizes[1:]:
+            with self._on_subset(size):
+                optimizer.maximize_with_refreshes(tolerance=WARM_START_TOLERANCE)
+
+    def predict(self, x: Any, *, noise: Any = True) -> Prediction:
+        """Predict at the rows of `x`, with the uncertainty of `beta`. Puts the model in eval mode.
+
+        Args:
+            x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
+            noise: True for new observations, False for the latent function, or the noise variances of
+                the new rows: a number or `(t,)`.
+        """
+        x = new_inputs(x, self.train_inputs[0], self.feature_names)
+        added_noise = self._new_noise(x, noise)
+        self.eval()
+        if not len(x):
+            return Prediction(x.new_empty(0), [])
+        strategy = self._trend_strategy()
+        with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
+            means, covariance = strategy.predict(x)
+            # An error in beta moves the prediction by the part of the trend that kriging does not restore.
+            unexplained = self.mean_module.columns(x) - means[:, 1:]
+            parts = [covariance, DiagLinearOperator(added_noise)]
+            if unexplained.shape[-1]:
+                parts.append(RootLinearOperator(unexplained @ _root(self.mean_module.coefficient_covariance)))
+            return Prediction(self.mean_module(x) + means[:, 0], parts)
+
+    @property
+    def _has_row_noise(self) -> bool:
+        return isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
+
+    @torch.no_grad()
+    def _start(self, *, overwrite: bool) -> Tensor:
+        """Set starting values, and return the variance about the trend that they share out."""
+        (x,) = self.train_inputs
+        centred = x if callable(self.mean_module.basis) else x - x[0] + self.mean_module.origin
+        variance = residual_variance(self.mean_module.columns(centred), self.train_targets)
+        start_kernel(self.covar_module.base_kernel, x, 0.9 * variance, overwrite=overwrite)
+        if not self._has_row_noise:
+            start_parameter(self.likelihood.noise_covar, "noise", 0.1 * variance, overwrite=overwrite)
+        return variance
+
+    @contextmanager
+    def _on_subset(self, size: int | None) -> Iterator[None]:
+        """Hold a fixed random subset of the rows for a while; all of them if `size` is None."""
+        (x,), y, noise = self.train_inputs, self.train_targets, self.noise
+        rows = torch.from_numpy(np.sort(np.random.default_rng(0).permutation(len(y))[:size])).to(y.device)
+        try:
+            self.set_train_data(x[rows], y[rows], strict=False)
+            if self._has_row_noise:
+                self.likelihood.noise = noise[rows]
+            yield
+        finally:
+            self.set_train_data(x, y, strict=False)
+            if self._has_row_noise:
+                self.likelihood.noise = noise
+
+    def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
+        if noise is True and self._has_row_noise:
+            raise ValueError(
+                "Each training row has its own noise, so that of new rows is unknown. "
+                "Pass their variances as noise=, or noise=False for the latent function."
+            )
+        if np.ndim(noise) == 0:
+            noise = (self.noise if noise is True else x.new_tensor(float(noise))).expand(len(x))
+        return _checked_variances(as_vector(noise, "noise", len(x)).to(x))
+
+    @torch.no_grad()
+    def _trend_strategy(self) -> PredictionStrategy:
+        """A strategy that also predicts the trend's columns, rebuilt when anything it rests on has changed."""
+        (x,) = self.train_inputs
+
+        def state() -> list[Tensor]:
+            return [x, self.train_targets, self.noise, *self.parameters(), *self.buffers()]
+
+        if self._predictor is None or not _are_equal(self._predictor[0], state()):
+            prior = self._get_train_prior_distribution([x])
+            arguments = ([x], prior, self.train_targets, self.likelihood)
+            self.prediction_strategy = self.covar_module.prediction_strategy(*arguments)
+            strategy = self.covar_module.prediction_strategy(*arguments)
+            strategy.append_columns(self.mean_module.columns(x))
+            self._predictor = ([tensor.clone() for tensor in state()], strategy)
+        return self._predictor[1]
+
+    def _clear_cache(self) -> None:
+        super()._clear_cache()
+        self._predictor = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_predictor": None, "prediction_strategy": None}
+
+
+def _gaussian_likelihood(data: TrainingData, noise: Any) -> GaussianLikelihood | FixedNoiseGaussianLikelihood:
+    if np.ndim(noise) > 0:
+        likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(data.y))
+        # The constructor would raise small variances to an absolute floor, whatever their units.
+        likelihood.noise = _checked_variances(data.per_row(noise, "noise"))
+        return likelihood
+    likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0.0, torch.exp, torch.log)).to(data.x)
+    if noise is not None:
+        likelihood.noise = _checked_variances(data.x.new_tensor([float(noise)]))
+        likelihood.requires_grad_(False)
+    return likelihood
+
+
+def _checked_variances(variances: Tensor) -> Tensor:
+    bad_rows = (~((variances >= 0) & variances.isfinite())).nonzero()
+    if len(bad_rows):
+        raise ValueError(f"noise holds variances, but entry {int(bad_rows[0])} is negative or not finite.")
+    return variances
+
+
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(
+        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        for a, b in zip(first, second, strict=True)
+    )
+
+
+def _root(covariance: Tensor) -> Tensor:
+    """A root of a singular covariance whose variances may differ by many orders of magnitude."""
+    spread = covariance.diagonal().sqrt().unsqueeze(-1)
+    spread = spread.where(spread > 0, 1.0)
+    eigenvalues, directions = torch.linalg.eigh(covariance / spread / spread.mT)
+    return spread * directions * eigenvalues.clamp_min(0).sqrt()

@@ -1,0 +1,112 @@
+"""L-BFGS for log-likelihoods.
+
+It differs from the library versions in three ways that `fit` needs: curvature carries over from a cheap
+stage to the next, steps are capped so that log parameters cannot overflow, and it stops on the gain in
+nats that is left.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+MAX_STEP = 2.0
+"""The most that one coordinate moves in a step."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """An evaluation of a loss. The value is infinite where the loss is not defined."""
+
+    position: np.ndarray
+    value: float
+    gradient: np.ndarray
+
+
+class Curvature:
+    """An estimate of the inverse Hessian from recent steps and the changes of gradient over them."""
+
+    def __init__(self, memory: int = 40) -> None:
+        self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=memory)
+
+    def update(self, before: Point, after: Point) -> None:
+        step, change = after.position - before.position, after.gradient - before.gradient
+        if step @ change > 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
+            self.pairs.append((step, change))
+
+    def direction(self, gradient: np.ndarray, unexplored_variance: float | None = None) -> np.ndarray:
+        """The Newton step, given the inverse curvature to assume in directions that no step has taken."""
+        if not self.pairs:
+            scale = unexplored_variance or 0.5 / max(np.abs(gradient).max(), 1e-300)
+            return -scale * gradient
+        result, weights = -gradient, []
+        for step, change in reversed(self.pairs):
+            weights.append(step @ result / (step @ change))
+            result = result - weights[-1] * change
+        step, change = self.pairs[-1]
+        result = result * (unexplored_variance or step @ step / (step @ change))
+        for (step, change), weight in zip(self.pairs, reversed(weights), strict=True):
+            result = result + (weight - change @ result / (step @ change)) * step
+        return result
+
+
+def minimize(
+    evaluate: Callable[[np.ndarray], Point],
+    start: Point,
+    curvature: Curvature,
+    *,
+    num_rows: int,
+    tolerance: float,
+    max_steps: int,
+    on_step: Callable[[Point], None],
+) -> tuple[Point, bool]:
+    """Minimise a negative log-likelihood per row, and return the best point and whether it converged.
+
+    It has converged when a Newton step would gain less than `tolerance` nats in total, even if the
+    directions not yet explored were as flat as one nat for a unit step. That keeps it going along ridges.
+    """
+    point = start
+    for steps_left in range(max_steps, -1, -1):
+        gradient = point.gradient
+        direction = curvature.direction(gradient)
+        likely_gain = -num_rows * gradient @ direction / 2
+        possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows) / 2
+        if possible_gain < tolerance and (likely_gain < tolerance or not curvature.pairs):
+            return point, True
+        if not steps_left:
+            break
+        found = _line_search(evaluate, point, direction)
+        if found is None:
+            # Rounding hides any further gain, or the remembered curvature is wrong.
+            if not curvature.pairs or likely_gain < 10 * tolerance:
+                return point, bool(likely_gain < 10 * tolerance)
+            curvature.pairs.clear()
+            continue
+        curvature.update(point, found)
+        point = found
+        on_step(point)
+    return point, False
+
+
+def _line_search(
+    evaluate: Callable[[np.ndarray], Point], start: Point, direction: np.ndarray
+) -> Point | None:
+    """Find a step that meets the weak Wolfe conditions, or at least decreases the loss enough."""
+    slope = start.gradient @ direction
+    longest = MAX_STEP / np.abs(direction).max()
+    length, best = min(1.0, longest), None
+    for _ in range(12):
+        trial = evaluate(start.position + length * direction)
+        rise = trial.value - start.value
+        if rise <= 1e-4 * length * slope and (best is None or trial.value < best.value):
+            best = trial
+            if trial.gradient @ direction >= 0.9 * slope or length >= longest:
+                break
+            length = min(4 * length, longest)
+        elif best is not None:
+            break
+        else:
+            longest = length * np.clip(-slope * length / (2 * (rise - slope * length)), 0.05, 0.5)
+            length = longest
+    return best
