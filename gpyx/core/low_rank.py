@@ -1,0 +1,104 @@
+"""Algebra of C = V V' + diag(D), on plain autograd.
+
+The factor V is `(*batch, n, u)`, where u may be zero, and the diagonal D is `(*batch, n)`. Batch shapes
+broadcast. Everything costs O(n u^2). The capacitance matrix I + V' V / D squares the condition number, so
+the work is done in float64, and results have the dtype of V.
+"""
+
+import torch
+from torch import Tensor
+
+EPSILON = torch.finfo(torch.float64).eps
+
+
+def identity_like(matrix: Tensor) -> Tensor:
+    """The identity with as many rows as `matrix` has columns."""
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+
+
+def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Factor positive semi-definite matrices `(*batch, u, u)`, inflating the diagonal of those that need it.
+
+    Returns:
+        The lower factors, and the fraction `(*batch,)` by which each diagonal grew.
+    """
+    epsilon = torch.finfo(matrix.dtype).eps
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    # A row without variance, such as the origin under a linear kernel, borrows the largest.
+    sizes = diagonal.where(diagonal > 0, diagonal.amax(-1, keepdim=True).clamp_min(epsilon**2))
+    jitter = matrix.new_zeros(matrix.shape[:-2])
+    inflated = matrix
+    while jitter.max() < 1e-2:
+        factor, info = torch.linalg.cholesky_ex(inflated)
+        # A pivot at the level of rounding is noise, whatever its sign.
+        pivots = factor.diagonal(dim1=-2, dim2=-1).square()
+        failed = (info > 0) | ~(pivots > 32 * epsilon * sizes).all(-1)
+        if not failed.any():
+            return factor, jitter
+        jitter = jitter.where(~failed, (10 * jitter).clamp_min(512 * epsilon))
+        inflated = matrix + torch.diag_embed(jitter.unsqueeze(-1) * sizes)
+    raise ValueError("The kernel matrix is not positive semi-definite, or holds NaN. Check its parameters.")
+
+
+def inv_gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `columns' inv(C) columns`, `(*batch, k, k)`, and `log|C|`, for columns `(*batch, n, k)`."""
+    whitened, deviations = _whiten(factor, diagonal)
+    capacitance = _capacitance_factor(whitened)
+    weights, residuals = _ridge(whitened, capacitance, columns / deviations)
+    # A sum of squares, where Woodbury's formula subtracts two large numbers.
+    gram = residuals.mT @ residuals + weights.mT @ weights
+    half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return gram.to(factor.dtype), 2 * half_logdet.to(factor.dtype)
+
+
+def solve(factor: Tensor, diagonal: Tensor, columns: Tensor) -> Tensor:
+    """Return `inv(C) columns`, `(*batch, n, k)`."""
+    whitened, deviations = _whiten(factor, diagonal)
+    _, residuals = _ridge(whitened, _capacitance_factor(whitened), columns / deviations)
+    return (residuals / deviations).to(factor.dtype)
+
+
+def square_root(factor: Tensor, diagonal: Tensor, *, inverse: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `(s, left, right)` such that R = diag(s) + left right' has R R' = C, or inv(C).
+
+    R is square, so it maps n standard normal numbers to a sample. With U = V / sqrt(D) and
+    M M' = I + U'U, the matrix I + U inv(I + M) U' is a root of I + U U'.
+    """
+    whitened, deviations = _whiten(factor, diagonal)
+    capacitance = _capacitance_factor_by_qr(whitened)
+    shifted = capacitance + identity_like(capacitance)
+    if inverse:
+        scales = deviations.reciprocal()
+        left = -torch.linalg.solve_triangular(capacitance.mT, whitened, upper=True, left=False)
+    else:
+        scales, left = deviations, whitened
+    left = scales * torch.linalg.solve_triangular(shifted, left, upper=False, left=False)
+    return scales[..., 0].to(factor.dtype), left.to(factor.dtype), whitened.to(factor.dtype)
+
+
+def _whiten(factor: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]:
+    """Return V / sqrt(D) and sqrt(D) as a column. Zeros of D are raised to the rounding error of C."""
+    factor = factor.double()
+    floor = EPSILON * factor.detach().square().sum(-1) + torch.finfo(torch.float64).tiny
+    deviations = diagonal.double().maximum(floor).sqrt().unsqueeze(-1)
+    return factor / deviations, deviations
+
+
+def _capacitance_factor(whitened: Tensor) -> Tensor:
+    capacitance = whitened.mT @ whitened + identity_like(whitened)
+    # The identity must survive the rounding of the product.
+    if (capacitance.diagonal(dim1=-2, dim2=-1) > 1e10).any():
+        return _capacitance_factor_by_qr(whitened)
+    return torch.linalg.cholesky(capacitance)
+
+
+def _capacitance_factor_by_qr(whitened: Tensor) -> Tensor:
+    identity = identity_like(whitened).expand(*whitened.shape[:-2], -1, -1)
+    lower = torch.linalg.qr(torch.cat([whitened, identity], -2)).R.mT
+    return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
+
+
+def _ridge(whitened: Tensor, capacitance: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights w that minimise |targets - U w|^2 + |w|^2, and the residuals."""
+    weights = torch.cholesky_solve(whitened.mT @ targets, capacitance)
+    return weights, targets - whitened @ weights
