@@ -1,0 +1,1 @@
+"""Batched torch for any device, and for problems too small to wait for a compiler."""

@@ -1,0 +1,75 @@
+"""Products and triangular solves with a sparse factor W. Each costs O(rows width k) for k columns."""
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from scipy.sparse.linalg import spsolve_triangular
+from torch import Tensor
+
+from gpyx.vecchia.pattern import Pattern
+
+MAX_GATHERED_ENTRIES = 2**24
+
+
+def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
+    """W @ columns."""
+    masked = _masked(pattern, weights).unsqueeze(-2)
+    parts = [(masked @ part.double()[pattern.indices]).squeeze(-2) for part in _split(pattern, columns)]
+    return torch.cat(parts, -1).to(columns)
+
+
+def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, num_variables: int) -> Tensor:
+    """W.T @ columns."""
+    masked, parts = _masked(pattern, weights).unsqueeze(-1), []
+    for part in _split(pattern, columns):
+        products = (masked * part.unsqueeze(-2)).flatten(0, 1)
+        parts.append(
+            masked.new_zeros(num_variables, part.shape[1]).index_add_(0, pattern.indices.flatten(), products)
+        )
+    return torch.cat(parts, -1).to(columns)
+
+
+def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of `left @ right.T` that lie in the pattern, `(rows, width)`, in float64."""
+    total = left.new_zeros(pattern.indices.shape, dtype=torch.float64)
+    for left_part, right_part in zip(_split(pattern, left), _split(pattern, right), strict=True):
+        total += (right_part.double()[pattern.indices] @ left_part.double().unsqueeze(-1)).squeeze(-1)
+    return _masked(pattern, total)
+
+
+def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
+    """inv(W) @ columns, or inv(W.T) @ columns. The recursion is sequential, so it runs on the host."""
+    pattern = pattern.on(torch.device("cpu"))
+    sequence = pattern.order.numpy()
+    matrix = to_scipy(pattern, weights, len(weights))[sequence][:, sequence]
+    ordered = columns.detach().cpu().double().numpy()[sequence]
+    result = np.empty_like(ordered)
+    result[sequence] = spsolve_triangular(matrix.T if transposed else matrix, ordered, lower=not transposed)
+    return torch.from_numpy(result).to(columns)
+
+
+def inverse_diagonal(pattern: Pattern, weights: Tensor) -> Tensor:
+    """The diagonal of inv(W.T @ W), exactly. Cost: O(rows^2 width), so for small factors only."""
+    return (
+        solve(pattern, weights, torch.eye(len(weights)).to(weights.device, torch.float64), False)
+        .square()
+        .sum(-1)
+    )
+
+
+def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> csr_array:
+    """W in float64, for a pattern on the host."""
+    is_entry = pattern.is_entry.numpy()
+    starts = np.concatenate([[0], pattern.lengths.numpy().cumsum()]).astype(np.int32)
+    entries = weights.detach().cpu().double().numpy()[is_entry]
+    return csr_array(
+        (entries, pattern.indices.numpy()[is_entry], starts), shape=(len(weights), num_variables)
+    )
+
+
+def _masked(pattern: Pattern, weights: Tensor) -> Tensor:
+    return weights.double().where(pattern.is_entry, 0.0)
+
+
+def _split(pattern: Pattern, columns: Tensor) -> tuple[Tensor, ...]:
+    return columns.split(max(1, MAX_GATHERED_ENTRIES // max(1, pattern.indices.numel())), -1)

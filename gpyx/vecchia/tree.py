@@ -1,0 +1,57 @@
+"""A balanced k-d tree as flat arrays. It orders points in space, and the compiled searches walk it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+LEAF_SIZE = 16
+
+
+class Tree(NamedTuple):
+    """Node i has the children 2 i and 2 i + 1. Node 1 is the root, and the second half are the leaves."""
+
+    members: np.ndarray  # (leaves, LEAF_SIZE): row numbers, padded with -1
+    points: np.ndarray  # (leaves, d, LEAF_SIZE)
+    boxes: np.ndarray  # (2 leaves, 2, d): lowest and highest corner
+
+    @property
+    def spatial_order(self) -> np.ndarray:
+        """The rows, with near ones close together."""
+        return self.members[self.members >= 0]
+
+    def node_minima(self, values: np.ndarray) -> np.ndarray:
+        """For each node, the least of `values`, `(leaves, ...)`, over the leaves below it."""
+        return _reduce_upwards(values, np.minimum)
+
+
+def build_tree(points: np.ndarray) -> Tree:
+    """Halve `points`, `(n, d)`, along the widest side until the parts fit a leaf. Cost: O(n d log n)."""
+    n, d = points.shape
+    depth = ((n - 1) // LEAF_SIZE).bit_length()
+    total = -(-n >> depth) << depth
+    # Equal halves need a few stand-ins, which are copies of points from all over.
+    source = np.concatenate([np.arange(n), np.linspace(0, n - 1, total - n).astype(np.int64)])
+    columns, members = np.ascontiguousarray(points[source].T), np.arange(total)
+    for level in range(depth):
+        nodes = columns.reshape(d, 1 << level, -1)
+        size = nodes.shape[-1]
+        sample = np.ascontiguousarray(nodes[..., :: max(1, size // 16)].T)
+        keys = nodes[np.ptp(sample, axis=0).argmax(-1), np.arange(1 << level)]
+        moves = (keys.argpartition(size // 2) + np.arange(0, total, size)[:, None]).ravel()
+        columns, members = columns.take(moves, 1), members.take(moves)
+    members = np.where(members < n, members, -1).reshape(1 << depth, -1)
+    leaves = columns.reshape(d, 1 << depth, -1).transpose(1, 0, 2)
+    padding = (0, LEAF_SIZE - members.shape[1])
+    corners = _reduce_upwards(leaves.min(-1), np.minimum), _reduce_upwards(leaves.max(-1), np.maximum)
+    return Tree(
+        np.pad(members, ((0, 0), padding), constant_values=-1),
+        np.ascontiguousarray(np.pad(leaves, ((0, 0), (0, 0), padding))),
+        np.ascontiguousarray(np.stack(corners, 1)),
+    )
+
+
+def _reduce_upwards(leaf_values: np.ndarray, combine: np.ufunc) -> np.ndarray:
+    levels = [leaf_values]
+    while len(levels[-1]) > 1:
+        levels.append(combine(levels[-1][::2], levels[-1][1::2]))
+    return np.concatenate([levels[-1], *reversed(levels)])
