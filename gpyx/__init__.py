@@ -1,1 +1,33 @@
-"""Scalable Gaussian processes for GPyTorch."""
+"""Scalable Gaussian processes for GPyTorch: Vecchia, FIC and the relevance vector machine."""
+
+from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.kernels.anisotropic import AnisotropicKernel
+from gpyx.kernels.general_matern import GeneralMaternKernel
+from gpyx.kernels.lonlat import LonLatKernel
+from gpyx.means import BasisMean
+from gpyx.mlls import ProfiledMarginalLogLikelihood
+from gpyx.models.fitting import FitResult, fit
+from gpyx.models.mixin import PredictionMixin
+from gpyx.models.prediction import Prediction
+from gpyx.models.vecchia_gp import VecchiaGP
+from gpyx.vecchia.kernel import VecchiaKernel
+from gpyx.vecchia.operator import VecchiaLinearOperator
+from gpyx.vecchia.search import maximin_order, ordered_neighbors
+
+__all__ = [
+    "AnisotropicKernel",
+    "BasisMean",
+    "FICLinearOperator",
+    "FitResult",
+    "GeneralMaternKernel",
+    "LonLatKernel",
+    "Prediction",
+    "PredictionMixin",
+    "ProfiledMarginalLogLikelihood",
+    "VecchiaGP",
+    "VecchiaKernel",
+    "VecchiaLinearOperator",
+    "fit",
+    "maximin_order",
+    "ordered_neighbors",
+]

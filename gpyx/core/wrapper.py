@@ -45,7 +45,7 @@ class ApproximationKernel(Kernel):
         """Return the noise-free kernel matrix, `(*batch, n1, n2)`."""
 
     def holding_plan(self) -> AbstractContextManager[None]:
-        """A context in which discrete choices, such as neighbours, stay as the first evaluation makes them."""
+        """A context in which discrete choices, such as neighbours, stay as its first evaluation has them."""
         return nullcontext()
 
     def is_stale(self) -> bool:

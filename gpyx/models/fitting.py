@@ -116,10 +116,13 @@ class Optimizer:
     @torch.no_grad()
     def result(self, converged: bool) -> FitResult:
         """Evaluate the likelihood at the final parameters, which also brings `beta` up to date."""
+        # In eval mode a kernel's plan depends on its parameters alone, and not on the path to them.
+        for kernel in _approximations(self.model):
+            kernel.eval()
         return FitResult(self._on_training_data(self.mll.log_likelihood).item(), converged, self.num_steps)
 
     def standard_errors(self) -> dict[str, Tensor]:
-        """From the observed information, by central differences of the gradient; infinite where it is flat."""
+        """From the observed information, by differences of the gradient; infinite where it is flat."""
         vector = ParameterVector(self.model)
         centre, step = vector.get(), 1e-4
         if len(centre) > MAX_STANDARD_ERRORS:
@@ -205,8 +208,12 @@ def _training_in_float64(model: ExactGP) -> Iterator[None]:
 @contextmanager
 def _holding_plans(model: ExactGP) -> Iterator[list[ApproximationKernel]]:
     """A line search needs a smooth objective, so neighbours must not change under it."""
-    kernels = [module for module in model.modules() if isinstance(module, ApproximationKernel)]
+    kernels = _approximations(model)
     with ExitStack() as stack:
         for kernel in kernels:
             stack.enter_context(kernel.holding_plan())
         yield kernels
+
+
+def _approximations(model: ExactGP) -> list[ApproximationKernel]:
+    return [module for module in model.modules() if isinstance(module, ApproximationKernel)]

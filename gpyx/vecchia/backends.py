@@ -1,0 +1,25 @@
+"""Chooses between the compiled and the portable implementation, whose modules have the same functions."""
+
+from importlib import import_module
+from types import ModuleType
+
+from gpyx.vecchia.pattern import Pattern
+
+MAX_PORTABLE_ROWS = 800
+"""Up to here, a whole fit takes less time than compiling would."""
+
+MAX_COMPILED_WIDTH = 256
+"""Wider blocks outgrow the cache when eight are held together, and suit LAPACK."""
+
+
+def compiled(name: str) -> ModuleType:
+    """A compiled module. Numba is imported on first use."""
+    return import_module(f"gpyx.vecchia.compiled.{name}")
+
+
+def has_compiled_rows(pattern: Pattern) -> bool:
+    return pattern.indices.is_cpu and len(pattern.lengths) > MAX_PORTABLE_ROWS
+
+
+def has_compiled_blocks(pattern: Pattern) -> bool:
+    return has_compiled_rows(pattern) and pattern.width <= MAX_COMPILED_WIDTH

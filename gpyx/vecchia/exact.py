@@ -1,0 +1,46 @@
+"""The posterior when a prediction's neighbours would be all of the data anyway."""
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
+from linear_operator.operators import (
+    CholLinearOperator,
+    DenseLinearOperator,
+    MatmulLinearOperator,
+    TriangularLinearOperator,
+)
+from torch import Tensor
+
+from gpyx.core.cross import cross_covariance
+from gpyx.core.low_rank import identity_like, jittered_cholesky
+
+MAX_DENSE_ROWS = 2048
+"""The most test rows whose exact covariance is computed at once."""
+
+
+class DenseCovariance(DenseLinearOperator):
+    """A small covariance whose root is its Cholesky factor, with jitter that follows its units."""
+
+    def _cholesky(self, upper: bool = False) -> LinearOperator:
+        lower = jittered_cholesky(self.tensor.double())[0].to(self.dtype)
+        return TriangularLinearOperator(lower.mT if upper else lower, upper=upper)
+
+    def root_decomposition(self, method: str | None = None) -> LinearOperator:
+        return CholLinearOperator(self.cholesky()) if method is None else super().root_decomposition(method)
+
+
+def exact_posterior(
+    kernel: Kernel, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, new_x: Tensor
+) -> tuple[Tensor, LinearOperator]:
+    """`Posterior.predict` by dense algebra in float64. Cost: O(n^3 + n^2 t), and O(n t^2) if t is small."""
+    scale = scale[..., None, None]
+    lower, _ = jittered_cholesky(scale * cross_covariance(kernel, x, x) + noise.double().diag_embed())
+    explained = torch.linalg.solve_triangular(lower, scale * cross_covariance(kernel, x, new_x), upper=False)
+    means = (explained.mT @ torch.linalg.solve_triangular(lower, columns.double(), upper=False)).to(x.dtype)
+    if new_x.shape[-2] > MAX_DENSE_ROWS:
+        explained = explained.to(x.dtype)
+        return means, kernel(new_x) * scale + MatmulLinearOperator(-explained.mT, explained)
+    prior = scale * cross_covariance(kernel, new_x, new_x)
+    # The subtraction leaves rounding errors of the size of the prior, which must not make variances negative.
+    covariance = prior * (1 + 1e-12 * identity_like(prior)) - explained.mT @ explained
+    return means, DenseCovariance(covariance.to(x.dtype))
