@@ -22,11 +22,13 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         The lower factors, and the fraction `(*batch,)` by which each diagonal grew.
     """
+    jitter = matrix.new_zeros(matrix.shape[:-2])
+    if not matrix.numel():
+        return matrix, jitter
     epsilon = torch.finfo(matrix.dtype).eps
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
     # A row without variance, such as the origin under a linear kernel, borrows the largest.
     sizes = diagonal.where(diagonal > 0, diagonal.amax(-1, keepdim=True).clamp_min(epsilon**2))
-    jitter = matrix.new_zeros(matrix.shape[:-2])
     inflated = matrix
     while jitter.max() < 1e-2:
         factor, info = torch.linalg.cholesky_ex(inflated)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from linear_operator import LinearOperator
+from linear_operator import LinearOperator, settings
 from linear_operator.operators import (
     ConstantMulLinearOperator,
     DenseLinearOperator,
@@ -87,7 +87,9 @@ class FICLinearOperator(StructuredLinearOperator):
 
     def _root(self) -> LinearOperator:
         factor, diagonal = self.parts
-        if 0 < factor.shape[-2] <= factor.shape[-1]:
+        # BoTorch switches fast roots off, and then takes any root for a Cholesky factor.
+        wants_cholesky = settings.fast_computations.covar_root_decomposition.off()
+        if wants_cholesky or 0 < factor.shape[-2] <= factor.shape[-1]:
             dense = FICLinearOperator(factor.double(), diagonal.double()).to_dense()
             return DenseLinearOperator(low_rank.jittered_cholesky(dense)[0].to(factor.dtype))
         return _diagonal_plus_product(*low_rank.square_root(factor, diagonal))
@@ -122,8 +124,17 @@ class FICLinearOperator(StructuredLinearOperator):
 
     def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
         factor, diagonal = (part[batch_indices] for part in self.parts)
-        if isinstance(row_index, slice) and isinstance(col_index, slice) and row_index == col_index:
-            return FICLinearOperator(factor[..., row_index, :], diagonal[..., row_index])
+        if isinstance(row_index, slice) and isinstance(col_index, slice):
+            if row_index == col_index:
+                return FICLinearOperator(factor[..., row_index, :], diagonal[..., row_index])
+            positions = torch.arange(self.shape[-1], device=factor.device)
+            rows, columns = positions[row_index], positions[col_index]
+            # A block no larger than the factor, such as the rows that BoTorch adds to a cached root.
+            if len(rows) * len(columns) <= factor.shape[-2] * factor.shape[-1]:
+                on_diagonal = diagonal[..., row_index, None] * (rows.unsqueeze(-1) == columns)
+                return DenseLinearOperator(
+                    factor[..., row_index, :] @ factor[..., col_index, :].mT + on_diagonal
+                )
         whole_batch = [slice(None)] * (diagonal.dim() - 1)
         whole = FICLinearOperator(factor, diagonal)
         return super(FICLinearOperator, whole)._getitem(row_index, col_index, *whole_batch)

@@ -1,0 +1,1 @@
+"""FIC and its relatives: approximations through a few inducing points."""

@@ -1,0 +1,216 @@
+"""Ways to choose inducing points among the training rows."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import pairwise_distances_argmin
+from torch import Tensor
+
+from gpyx.core.checks import require_choice, require_finite, require_small
+from gpyx.core.cross import cross_kernel
+from gpyx.core.structure import metric_coordinates
+
+GREEDY_RULES = ("sgma", "entropy", "likelihood")
+RULES = ("random", "kmeans", *GREEDY_RULES)
+
+ROWS_PER_POINT = 10
+"""The rules look at a random subset of this many rows for each point, and of at least `MIN_ROWS`."""
+MIN_ROWS = 2000
+
+
+@torch.no_grad()
+def select_active_set(
+    x: Tensor,
+    num_inducing: int = 500,
+    method: Any = "kmeans",
+    *,
+    kernel: Kernel | None = None,
+    y: Tensor | None = None,
+    noise: Tensor | float | None = None,
+    num_candidates: int = 59,
+    tolerance: float = 1e-6,
+    seed: int = 0,
+) -> Tensor:
+    """Choose at most `num_inducing` distinct rows of `x`, `(n, d)`, as inducing points, `(u, d)`.
+
+    Args:
+        x: The training inputs, or their features if a network comes before the kernel.
+        num_inducing: How many points to choose.
+        method: Row indices `(u,)` or points `(u, d)`, which are taken as they are, or a rule.
+            `"random"`. `"kmeans"`: the row nearest each cluster's centre, in the metric of `kernel` if it
+            is given. The greedy rules add the best of a few random candidates at each step: `"sgma"`
+            most reduces the trace of K - Q, `"entropy"` most reduces the posterior's entropy, and
+            `"likelihood"` most raises the likelihood of the subset of regressors.
+        kernel: The base kernel, without batch axes; the greedy rules need it.
+        y: The targets less their mean, `(n,)`; `"likelihood"` needs them.
+        noise: The noise variance, a number or `(n,)`; `"entropy"` and `"likelihood"` need it.
+        num_candidates: For a greedy step. The best of 59 is among the best 5% with probability 0.95.
+        tolerance: The greedy rules stop when less than this share of the kernel's variance is unexplained.
+        seed: Of the random choices. Global generators are left alone.
+    """
+    x = torch.as_tensor(x)
+    x = x.reshape(-1, 1) if x.dim() < 2 else x
+    if x.dim() > 2 or (kernel is not None and kernel.batch_shape):
+        raise ValueError("select_active_set takes no batch axes. Call it for each member of the batch.")
+    require_finite(x, "x")
+    if not isinstance(method, str):
+        return _given(x, method)
+    require_choice(method, "The active set", RULES)
+    for name, value, least in (("num_inducing", num_inducing, 0), ("num_candidates", num_candidates, 1)):
+        if not isinstance(value, int | np.integer) or value < least:
+            raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
+    given = {"kernel": kernel, "noise": noise, "y": y}
+    needed = list(given)[: GREEDY_RULES.index(method) + 1] if method in GREEDY_RULES else []
+    if missing := [name for name in needed if given[name] is None]:
+        raise ValueError(f"The rule {method!r} needs {' and '.join(missing)}.")
+    size = min(int(num_inducing), len(x))
+    require_small((size, size), "The inducing points' covariance", "Use fewer.")
+
+    generator = np.random.default_rng(seed)
+    rows, num_distinct = _subset(x, max(ROWS_PER_POINT * size, MIN_ROWS), generator)
+    # A greedy rule may find that fewer than all the rows will do.
+    if method == "random" or not size or (method == "kmeans" and num_distinct <= size):
+        return x[rows[: min(size, num_distinct)]]
+    if method == "kmeans":
+        return x[rows[_kmeans(x[rows], size, kernel, seed)]]
+    assert kernel is not None
+    require_small((size, len(rows)), "A greedy selection", 'Use fewer points, or "kmeans".')
+    per_row = {name: _per_row(given[name], name, x)[rows] for name in needed[1:]}
+    search = _GreedySearch(kernel, x[rows], min(size, num_distinct), method, **per_row)
+    return x[rows[search.run(num_distinct, num_candidates, tolerance, generator)]]
+
+
+def _given(x: Tensor, values: Any) -> Tensor:
+    given = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+    given = given.to(x.device)
+    if given.dim() == 1 and not given.is_floating_point():
+        if given.dtype == torch.bool and len(given) != len(x):
+            raise ValueError(f"The mask of the active set has {len(given)} entries for {len(x)} rows.")
+        if given.dtype != torch.bool and ((given < 0) | (given >= len(x))).any():
+            raise ValueError(f"The indices of the active set must lie between 0 and {len(x) - 1}.")
+        return x[given if given.dtype == torch.bool else given.long()]
+    points = given.unsqueeze(-1) if given.dim() == 1 else given
+    if points.shape[1:] != x.shape[1:]:
+        raise ValueError(
+            f"The active set must be a rule, integer indices or points of shape (u, {x.shape[-1]}); "
+            f"got shape {tuple(given.shape)}."
+        )
+    require_finite(points, "the active set")
+    return points.to(x, copy=True)
+
+
+def _per_row(values: Any, name: str, x: Tensor) -> Tensor:
+    values = torch.as_tensor(values, dtype=torch.float64, device=x.device).reshape(-1)
+    if len(values) != len(x) and (name == "y" or len(values) != 1):
+        raise ValueError(f"{name} has {len(values)} values for {len(x)} rows.")
+    require_finite(values.unsqueeze(-1), name)
+    return values.expand(len(x))
+
+
+def _subset(x: Tensor, size: int, generator: np.random.Generator) -> tuple[Tensor, int]:
+    """Random rows, distinct ones before any repeats, and the number of distinct ones among them."""
+    order = generator.permutation(len(x))
+    points = x.double().cpu().numpy()
+    # Most data have enough distinct rows in a sample, which saves sorting them all.
+    for sample in (order[: 2 * size], order):
+        first = np.sort(np.unique(points[sample], axis=0, return_index=True)[1])
+        if len(first) >= size:
+            break
+    rows = np.concatenate([sample[first], np.delete(sample, first)])[:size]
+    return torch.from_numpy(rows).to(x.device), min(len(first), size)
+
+
+def _kmeans(x: Tensor, size: int, kernel: Kernel | None, seed: int) -> Tensor:
+    """Rows stand in for the centres, since a mean of angles or of category codes may be no valid input."""
+    if kernel is None:
+        spread = x.double().std(0)
+        coordinates = (x.double() - x.double().mean(0)) / spread.where(spread > 0, 1.0)
+    else:
+        coordinates = metric_coordinates(kernel, x)
+    points = coordinates.cpu().numpy()
+    # A fixed ripple, far above rounding, breaks the ties of a grid alike in any units and on any threads.
+    points = points + 1e-6 * points.std(0).max() * np.random.default_rng(seed).normal(size=points.shape)
+    with warnings.catch_warnings():
+        # It warns if the metric sees fewer distinct rows than clusters; fewer points are then enough.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        clusters = KMeans(size, init=points[:size], n_init=1, max_iter=10).fit(points)
+    # The two members of a pair are equally near its centre, so the centres are nudged as well.
+    centres = clusters.cluster_centers_ + 1e-6 * (points[:size] - clusters.cluster_centers_[::-1])
+    nearest = pairwise_distances_argmin(centres, points)
+    return torch.from_numpy(np.unique(nearest)).to(x.device)
+
+
+class _GreedySearch:
+    """A Cholesky factorisation whose pivots a rule picks. Cost: O(n u^2) for each candidate of a step.
+
+    For `"entropy"` the pivots include the noise, so `unexplained` is the posterior variance. For
+    `"likelihood"` the inverse covariance of the targets is kept as diag(1 / noise) - W'W.
+    """
+
+    def __init__(
+        self, kernel: Kernel, x: Tensor, size: int, rule: str, noise: Any = None, y: Any = None
+    ) -> None:
+        self.rule, self.size = rule, size
+        self.kernel, self.x = kernel, x
+        self.variances = cross_kernel(kernel, x[:1], x).evaluate()[1]
+        self.unexplained = self.variances.clone()
+        self.features = self.variances.new_empty(size, len(x))
+        if noise is not None:
+            self.noise = noise.maximum(1e-10 * self.variances.mean())
+        if y is not None:
+            self.corrections = torch.empty_like(self.features)
+            self.solved_targets = y / self.noise
+
+    def run(self, num_distinct: int, num_candidates: int, tolerance: float, generator: Any) -> Tensor:
+        """Return the positions, below `num_distinct`, of the chosen rows."""
+        is_free = np.ones(num_distinct, dtype=bool)
+        chosen: list[int] = []
+        while len(chosen) < self.size and self.unexplained.sum() > tolerance * self.variances.sum():
+            # A row that the chosen ones explain to rounding would give a pivot of noise.
+            is_free &= (self.unexplained > 1e-10 * self.variances)[:num_distinct].cpu().numpy()
+            if not is_free.any():
+                break
+            free = np.flatnonzero(is_free)
+            candidates = generator.choice(free, min(num_candidates, len(free)), replace=False)
+            chosen.append(self._add_best(torch.from_numpy(candidates).to(self.x.device), len(chosen)))
+            is_free[chosen[-1]] = False
+        return torch.tensor(chosen, dtype=torch.int64, device=self.x.device)
+
+    def _add_best(self, candidates: Tensor, step: int) -> int:
+        pivots = self.unexplained[candidates]
+        if self.rule == "entropy":
+            best = _first_best(pivots / self.noise[candidates]).view(1)
+            candidates, pivots = candidates[best], pivots[best] + self.noise[candidates[best]]
+        known = self.features[:step]
+        features = cross_kernel(self.kernel, self.x[candidates], self.x).block(slice(None)).values
+        features.addmm_(known[:, candidates].mT, known, alpha=-1).mul_(pivots.rsqrt().unsqueeze(-1))
+        if self.rule == "likelihood":
+            best = self._most_likely(features, step)
+        else:
+            best = _first_best(torch.linalg.vector_norm(features, dim=-1))
+        self.features[step] = features[best]
+        self.unexplained.sub_(features[best].square()).clamp_min_(0)
+        return int(candidates[best])
+
+    def _most_likely(self, features: Tensor, step: int) -> Tensor:
+        """Pick the feature f that gains most when f f' joins the covariance, and update the inverse."""
+        corrections = self.corrections[:step]
+        projections = features @ corrections.mT
+        norms = 1 + (features.square() @ self.noise.reciprocal() - projections.square().sum(-1)).clamp_min(0)
+        fits = features @ self.solved_targets
+        best = _first_best(fits.square() / norms - norms.log())
+        solved = features[best] / self.noise - projections[best] @ corrections
+        self.corrections[step] = solved / norms[best].sqrt()
+        self.solved_targets -= solved * (fits[best] / norms[best])
+        return best
+
+
+def _first_best(scores: Tensor) -> Tensor:
+    """The first of the highest scores, so that rounding does not decide a tie."""
+    highest = scores.max()
+    return (scores >= highest - 1e-9 * highest.abs()).int().argmax()

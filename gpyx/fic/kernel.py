@@ -1,0 +1,123 @@
+"""The kernel that turns an `ExactGP` into FIC."""
+
+from copy import deepcopy
+from typing import Any, Self
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
+from torch import Tensor
+
+from gpyx.core.checks import require_choice, require_finite, require_small
+from gpyx.core.wrapper import ApproximationKernel
+from gpyx.fic.operator import Source, StreamedFICLinearOperator
+from gpyx.fic.prediction import FICPosterior, FICPredictionStrategy
+from gpyx.fic.process import Prior, Weights
+
+APPROXIMATIONS = ("fic", "sr", "variational")
+
+
+class FICKernel(ApproximationKernel):
+    """The fully independent conditional: Q + diag(K - Q), with Q = K_xz inv(K_zz) K_zx.
+
+    The diagonal belongs to a row, not to its location: no two rows share it, in training or prediction.
+    With u inducing points, a loss and its gradient cost O(n u^2) time and O(n d + u^2) memory.
+
+    Args:
+        base_kernel: Any GPyTorch kernel with one output a row. Put a `ScaleKernel` here, inside.
+        inducing_points: `(*batch, u, d)`, in the space that this kernel is called on; they are copied.
+        learn_inducing_points: Whether they are a parameter. Under FIC, learning them shrinks the noise
+            towards zero; learn them with `approximation="variational"`, as `FICGP` does.
+        approximation: `"fic"`; `"sr"`, the subset of regressors, which is Q alone; or `"variational"`,
+            Titsias' bound (SGPR).
+        active_dims: The columns to read, of the inputs and of inducing points that have them all.
+    """
+
+    inducing_points: Tensor
+
+    def __init__(
+        self,
+        base_kernel: Kernel,
+        inducing_points: Tensor,
+        *,
+        learn_inducing_points: bool = False,
+        approximation: str = "fic",
+        active_dims: Any = None,
+    ) -> None:
+        super().__init__(base_kernel, active_dims=active_dims)
+        require_choice(approximation, "approximation", APPROXIMATIONS)
+        self.approximation = approximation
+        points = (
+            inducing_points.detach() if isinstance(inducing_points, Tensor) else torch.tensor(inducing_points)
+        )
+        points = points.to(torch.promote_types(points.dtype, torch.float32), copy=True)
+        points = points.reshape(-1, 1) if points.dim() < 2 else points
+        if self.active_dims is not None and points.shape[-1] > self.active_dims.max():
+            points = points[..., self.active_dims]
+        require_finite(points, "inducing_points")
+        require_small((*points.shape[:-1], points.shape[-2]), "The inducing points' covariance", "Use fewer.")
+        self.batch_shape = points.shape[:-2]
+        if learn_inducing_points:
+            self.inducing_points = torch.nn.Parameter(points)
+        else:
+            self.register_buffer("inducing_points", points)
+
+    def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
+        noise = noise.to(torch.promote_types(x.dtype, noise.dtype))
+        return StreamedFICLinearOperator(x, noise, source=Source(self._prior(scale)))
+
+    def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> FICPosterior:
+        # A detached posterior keeps its own parameters: its factors fit no others.
+        owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
+        prior = owner._prior(scale)
+        return FICPosterior(Weights(prior, prior.statistics(x, noise, columns)))
+
+    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        prior = self._prior(x1.new_ones(()))
+        left, diagonal = prior.parts(x1, training=False)
+        if torch.equal(x1, x2):
+            return (left @ left.mT + diagonal.diag_embed()).to(x1.dtype)
+        return (left @ prior.parts(x2, training=False)[0].mT).to(x1.dtype)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
+        result = super().forward(x1, x2, diag=diag, **params)
+        if not diag:
+            return result
+        if self.approximation != "sr" and torch.equal(x1, x2):
+            return result.expand(*torch.broadcast_shapes(result.shape[:-1], self.batch_shape), -1)
+        prior = self._prior(x1.new_ones(()))
+        left, right = (prior.parts(x, training=False)[0] for x in (x1, x2))
+        return (left * right).sum(-1).to(x1.dtype)
+
+    def prediction_strategy(self, *args: Any) -> FICPredictionStrategy:
+        return FICPredictionStrategy(*args)
+
+    def __getitem__(self, index: Any) -> Self:
+        if self.inducing_points.dim() == 2:
+            return super().__getitem__(index)
+        whole = self.expand_batch(self.batch_shape)
+        return self._with_parts(whole.base_kernel[index], whole.inducing_points[index])
+
+    def expand_batch(self, *sizes: Any) -> Self:
+        if self.inducing_points.dim() == 2:
+            return super().expand_batch(*sizes)
+        batch_shape = sizes[0] if isinstance(sizes[0], tuple) else torch.Size(sizes)
+        base = (
+            self.base_kernel.expand_batch(batch_shape) if self.base_kernel.batch_shape else self.base_kernel
+        )
+        return self._with_parts(base, self.inducing_points.expand(*batch_shape, -1, -1))
+
+    def _with_parts(self, base_kernel: Kernel, points: Tensor) -> Self:
+        result = deepcopy(self, {id(self.base_kernel): base_kernel})
+        result.inducing_points.data, result.batch_shape = points.detach().clone(), points.shape[:-2]
+        return result
+
+    def _prior(self, scale: Tensor) -> Prior:
+        return Prior(self.base_kernel, self.inducing_points, scale, self.approximation)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # A greedy selection may have stopped at another number of points than this kernel's.
+        saved, points = state_dict.get(prefix + "inducing_points"), self.inducing_points
+        if saved is not None and saved.shape[-2] != points.shape[-2]:
+            points.data = points.new_empty(*points.shape[:-2], saved.shape[-2], points.shape[-1])
+        super()._load_from_state_dict(state_dict, prefix, *args)

@@ -1,0 +1,89 @@
+"""A `FICLinearOperator` that holds inputs instead of its n x u factor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from linear_operator import LinearOperator
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from gpyx.core.checks import require_small
+from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.core.operator import StructuredLinearOperator
+from gpyx.fic.process import Prior
+
+
+@dataclass(frozen=True)
+class Source:
+    """The process whose covariance it is: the prior at training rows, or a posterior by its `shrinker`."""
+
+    prior: Prior
+    shrinker: Tensor | None = None
+
+    def parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.prior.parts(x, training=self.shrinker is None, shrinker=self.shrinker)
+
+
+class StreamedFICLinearOperator(FICLinearOperator):
+    """The covariance of a process at `x`, plus noise.
+
+    The diagonal, and the likelihood under a prior, pass over chunks of rows. Everything else builds the
+    factor on first use. For the variational bound, the log-determinant includes the trace term.
+
+    Args:
+        x: `(*batch, n, d)`.
+        noise: `(*batch, n)`. It sets the operator's dtype.
+        source: The process.
+    """
+
+    def __init__(self, x: Tensor, noise: Tensor, *, source: Source) -> None:
+        StructuredLinearOperator.__init__(self, x, noise, source=source)
+        self._x, self._noise, self._source = x, noise, source
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._noise.dtype
+
+    @cached_property
+    def parts(self) -> tuple[Tensor, Tensor]:
+        shape = (*self.shape[:-1], self._source.prior.rank)
+        require_small(shape, "The low-rank factor", "Ask for samples or solves at fewer rows.")
+        factors, diagonals = zip(*map(self._source.parts, self._source.prior.chunks(self._x)), strict=True)
+        diagonal = (torch.cat(diagonals, -1) + self._noise).to(self.dtype)
+        return torch.cat(factors, -2).to(self.dtype).expand(shape), diagonal.expand(shape[:-1])
+
+    def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        if self._source.shrinker is not None:
+            return super().inv_gram_logdet(columns)
+        gram, logdet = self._source.prior.inv_gram_logdet(self._x, self._noise, columns)
+        return gram.to(self.dtype), logdet.to(self.dtype)
+
+    def evaluate_kernel(self) -> Self:
+        return self
+
+    def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
+        if isinstance(other, DiagLinearOperator):
+            return StreamedFICLinearOperator(self._x, self._noise + other.diagonal(), source=self._source)
+        return super().__add__(other)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> LinearOperator:
+        return StreamedFICLinearOperator(self._x, self._noise.expand(*batch_shape, -1), source=self._source)
+
+    def _diagonal(self) -> Tensor:
+        parts = map(self._source.parts, self._source.prior.chunks(self._x))
+        variances = torch.cat([factor.square().sum(-1) + diagonal for factor, diagonal in parts], -1)
+        return (variances + self._noise).to(self.dtype)
+
+    def _size(self) -> torch.Size:
+        shrinker = self._source.shrinker
+        batch_shape = torch.broadcast_shapes(
+            self._x.shape[:-2],
+            self._noise.shape[:-1],
+            self._source.prior.batch_shape,
+            () if shrinker is None else shrinker.shape[:-2],
+        )
+        return torch.Size((*batch_shape, self._x.shape[-2], self._x.shape[-2]))

@@ -1,0 +1,140 @@
+"""The approximate process before and after seeing data, in the notation of `statistics`.
+
+It is sqrt(scale) (v'a + e), with u weights a, standard normal at first, and independent errors e of
+variance w. The work is done in float64, because k(Z, Z) is usually too ill-conditioned for float32.
+"""
+
+import warnings
+from math import prod
+
+import torch
+from gpytorch.kernels import Kernel
+from linear_operator.utils.warnings import NumericalWarning
+from torch import Tensor
+
+from gpyx.core.checks import require_small
+from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
+from gpyx.core.low_rank import identity_like, jittered_cholesky
+from gpyx.core.triangular import lower_product
+from gpyx.fic.statistics import Statistics, row_statistics
+
+NOISE_FLOOR = 1e-12
+"""The least noise, relative to the kernel's variance. Below it, the rounding of w would decide the result."""
+
+
+class Prior:
+    """The process at the kernel's present parameters. Cost: O(u^3).
+
+    Args:
+        kernel: The base kernel.
+        inducing_points: `(*batch, u, d)`.
+        scale: `(*batch,)`, a factor on the kernel.
+        approximation: `"fic"`, `"sr"` or `"variational"`.
+    """
+
+    def __init__(self, kernel: Kernel, inducing_points: Tensor, scale: Tensor, approximation: str) -> None:
+        self.kernel, self.inducing_points, self.approximation = kernel, inducing_points, approximation
+        self.scale = scale.double()
+        matrix = cross_covariance(kernel, inducing_points, inducing_points)
+        self.rank = matrix.shape[-1]
+        self.batch_shape = torch.broadcast_shapes(matrix.shape[:-2], scale.shape)
+        self._factor, jitter = jittered_cholesky(matrix)
+        self.whitener = _inverse(self._factor)
+        variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(self.rank, 1)
+        self._floor = NOISE_FLOOR * variance + 1e-100
+        # Jitter shows in the results only beside noise that is nearly as small.
+        self._safe_noise = (1e6 * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
+
+    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor) -> Statistics:
+        """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2)."""
+        noise = noise.double() / self.scale.unsqueeze(-1)
+        if (noise < self._safe_noise).any():
+            message = "The noise is very small beside the kernel's variance, so a relative jitter was added."
+            warnings.warn(message, NumericalWarning, stacklevel=2)
+        cross = cross_kernel(self.kernel, self.inducing_points, x)
+        batch_shape = torch.broadcast_shapes(cross.shape[:-2], noise.shape[:-1])
+        require_small((*batch_shape, self.rank, self.rank), "This batch of models", "Use smaller batches.")
+        columns = columns.double() / self.scale.sqrt()[..., None, None]
+        return row_statistics(
+            cross, self._factor, self.whitener, noise.maximum(self._floor), columns, self.approximation
+        )
+
+    def inv_gram_logdet(self, x: Tensor, noise: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
+        statistics = self.statistics(x, noise, columns)
+        capacitance = _capacitance_factor(statistics)
+        explained = torch.linalg.solve_triangular(capacitance, statistics.mixed, upper=False)
+        logdet = 2 * capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1) + x.shape[-2] * self.scale.log()
+        return statistics.targets - explained.mT @ explained, logdet + statistics.penalty
+
+    def cross(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """k(Z, x), `(*batch, u, t)`, and k(x, x), `(*batch, t)`, without the scale."""
+        if self.whitener.dim() > 2:
+            return cross_kernel(self.kernel, self.inducing_points, x).evaluate()
+        # One long product is much faster than a short one for each of BoTorch's t-batches.
+        values, diagonal = cross_kernel(self.kernel, self.inducing_points, x.flatten(0, -2)).evaluate()
+        return values.view(self.rank, *x.shape[:-1]).movedim(0, -2), diagonal.view(x.shape[:-1])
+
+    def parts(self, x: Tensor, *, training: bool, shrinker: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The low-rank factor, `(*batch, t, u)`, and the diagonal, `(*batch, t)`, of the covariance at `x`.
+
+        Args:
+            x: `(*batch, t, d)`.
+            training: Whether these are training rows, from which the variational bound drops w.
+            shrinker: A lower triangle S, if the weights have the covariance S'S.
+        """
+        values, diagonal = self.cross(x)
+        features = _apply_lower(self.whitener, values)
+        if self.approximation == "fic" or (self.approximation == "variational" and not training):
+            diagonal = (diagonal - features.square().sum(-2)).clamp_min(0)
+        else:
+            diagonal = torch.zeros_like(diagonal)
+        features = features if shrinker is None else _apply_lower(shrinker, features)
+        return features.mT * self.scale.sqrt()[..., None, None], diagonal * self.scale.unsqueeze(-1)
+
+    def chunks(self, x: Tensor) -> list[Tensor]:
+        """The rows of `x` in parts whose features are small."""
+        entries = self.rank * prod(torch.broadcast_shapes(self.batch_shape, x.shape[:-2]))
+        return [x[..., rows, :] for rows in row_chunks(x.shape[-2], entries, x.device)]
+
+
+class Weights:
+    """The posterior of the weights, given the statistics of the data. Cost: O(u^3).
+
+    Attributes:
+        shrinker: A lower triangle S such that the weights have the covariance S'S.
+    """
+
+    def __init__(self, prior: Prior, statistics: Statistics) -> None:
+        self.prior, self.statistics = prior, statistics
+        self.shrinker = _inverse(_capacitance_factor(statistics))
+        coefficients = _product(self.shrinker.mT, _product(self.shrinker, statistics.mixed))
+        self._coefficients = _product(prior.whitener.mT, coefficients) * prior.scale.sqrt()[..., None, None]
+
+    def means(self, x: Tensor) -> Tensor:
+        """The means at `(*batch, t, d)` for each column of targets, `(*batch, t, k)`. O(t u k)."""
+        parts = [_product(self.prior.cross(part)[0].mT, self._coefficients) for part in self.prior.chunks(x)]
+        return torch.cat(parts, -2)
+
+    def updated(self, x: Tensor, noise: Tensor, columns: Tensor) -> "Weights":
+        """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
+        added = self.prior.statistics(x, noise, columns)
+        return Weights(self.prior, Statistics(*map(torch.add, self.statistics, added)))
+
+
+def _capacitance_factor(statistics: Statistics) -> Tensor:
+    return jittered_cholesky(statistics.features + identity_like(statistics.features))[0]
+
+
+def _inverse(lower: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(lower, identity_like(lower), upper=False)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, without the copies that `matmul` makes to broadcast."""
+    return torch.einsum("...ij,...jk->...ik", left, right)
+
+
+def _apply_lower(lower: Tensor, matrix: Tensor) -> Tensor:
+    is_plain = lower.dim() == matrix.dim() == 2 and not (lower.requires_grad or matrix.requires_grad)
+    return lower_product(lower, matrix) if is_plain else _product(lower, matrix)
