@@ -27,6 +27,9 @@ class KernelHandle:
     """Hides a kernel from `LinearOperator.to`, which would cast the module in place."""
 
     kernel: ApproximationKernel
+    # Entries are for those who call the kernel itself. Another model, such as a multitask or variational
+    # one, would use them without the approximation.
+    is_readable: bool = False
 
 
 class _AwaitsNoise(LinearOperator):
@@ -88,9 +91,11 @@ class DeferredLinearOperator(_AwaitsNoise):
             self.kernel.refuse_composition()
         return DeferredLinearOperator(self.x1, self.x2, self.scale * other, handle=self.handle)
 
-    def to_dense(self) -> NoReturn:
-        # Only another model, such as a multitask or variational one, reaches for the entries here.
-        self.kernel.refuse_composition()
+    def to_dense(self) -> Tensor:
+        if not self.handle.is_readable:
+            self.kernel.refuse_composition()
+        require_small(self.shape, "A dense kernel matrix", "Evaluate the kernel on fewer rows.")
+        return self.scale * self.kernel.dense(self.x1, self.x2)
 
     def _matmul(self, rhs: Tensor) -> NoReturn:
         self.kernel.refuse_composition()
@@ -118,13 +123,12 @@ class LazyApproximation(_AwaitsNoise, LazyEvaluatedKernelTensor):
     _is_block = False
 
     def evaluate_kernel(self) -> DeferredLinearOperator:
-        return self.kernel.forward(self.x1, self.x2)
+        deferred = self.kernel.forward(self.x1, self.x2)
+        handle = KernelHandle(self.kernel, is_readable=not self._is_block)
+        return DeferredLinearOperator(deferred.x1, deferred.x2, deferred.scale, handle=handle)
 
     def to_dense(self) -> Tensor:
-        if self._is_block:
-            self.kernel.refuse_composition()
-        require_small(self.shape, "A dense kernel matrix", "Evaluate the kernel on fewer rows.")
-        return self.kernel.dense(self.x1, self.x2)
+        return self.evaluate_kernel().to_dense()
 
     def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
         # The stock matmul would not reach the kernel's parameters with its gradient.

@@ -67,7 +67,6 @@ def _terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
     return None
 
 
-@torch.no_grad()
 def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
     """Map `x` to float64 coordinates `(*batch, n, k)` in which near points are strongly correlated.
 

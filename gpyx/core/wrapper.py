@@ -60,6 +60,9 @@ class ApproximationKernel(Kernel):
                 f"{type(self).__name__} needs a base kernel with one output per row. Give each output "
                 "its own row, with an index column for an IndexKernel inside the base kernel."
             )
+        if x1.dtype.itemsize < 4:
+            # Features from a network under autocast.
+            x1, x2 = (x1.float(),) * 2 if x1 is x2 else (x1.float(), x2.float())
         if diag:
             return self.base_kernel(x1, x2, diag=True)
         return DeferredLinearOperator(x1, x2, x1.new_ones(1, 1), handle=KernelHandle(self))

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from gpyx.vecchia.pattern import Pattern
 
-MAX_PORTABLE_ROWS = 800
+MAX_PORTABLE_ROWS, MAX_PORTABLE_ENTRIES = 800, 800 * 81**2
 """Up to here, a whole fit takes less time than compiling would."""
 
 MAX_COMPILED_WIDTH = 256
@@ -22,4 +22,9 @@ def has_compiled_rows(pattern: Pattern) -> bool:
 
 
 def has_compiled_blocks(pattern: Pattern) -> bool:
-    return has_compiled_rows(pattern) and pattern.width <= MAX_COMPILED_WIDTH
+    is_large = len(pattern.lengths) * pattern.width**2 > MAX_PORTABLE_ENTRIES and pattern.groups is None
+    return (
+        pattern.indices.is_cpu
+        and pattern.width <= MAX_COMPILED_WIDTH
+        and (is_large or has_compiled_rows(pattern))
+    )

@@ -14,7 +14,7 @@ from gpyx.core.structure import StationaryTerm, metric_coordinates, stationary_t
 
 PairFunction = Callable[[Tensor, Tensor], Tensor]
 
-_PAIRS_PER_TILE = 4096
+_MAX_TILE_ENTRIES = 2**17
 _PROBE_ROWS = 37
 
 
@@ -29,9 +29,10 @@ class MemberKernel:
     batch_shape: torch.Size
     index: tuple[int, ...]
 
+    @torch.no_grad()
     def metric(self, x: Tensor) -> Tensor:
-        """As `metric_coordinates`."""
-        return self._pick(metric_coordinates(self.kernel, x), 2)
+        """As `metric_coordinates`, detached."""
+        return self._pick(metric_coordinates(self.kernel, x.detach()), 2)
 
     def terms(self, x: Tensor) -> list[StationaryTerm] | None:
         """As `stationary_terms`, in float64."""
@@ -54,11 +55,11 @@ class MemberKernel:
 
         def in_tiles(left: Tensor, right: Tensor) -> Tensor:
             # Consecutive pairs share most of their rows, so a small matrix holds them all.
-            parts = []
-            for tile in zip(left.split(_PAIRS_PER_TILE), right.split(_PAIRS_PER_TILE), strict=True):
-                (rows, i), (columns, j) = (side.unique(return_inverse=True) for side in tile)
-                parts.append(self._matrix(x[rows], x[columns])[i, j])
-            return torch.cat(parts)
+            if len(left) <= _MAX_TILE_ENTRIES:
+                (rows, i), (columns, j) = (side.unique(return_inverse=True) for side in (left, right))
+                if len(rows) * len(columns) <= _MAX_TILE_ENTRIES:
+                    return self._matrix(x[rows], x[columns])[i, j]
+            return torch.cat(list(map(in_tiles, left.chunk(4), right.chunk(4))))
 
         return in_tiles
 

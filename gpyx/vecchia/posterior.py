@@ -14,13 +14,14 @@ from torch import Tensor
 from gpyx.core.checks import require_small
 from gpyx.core.low_rank import identity_like
 from gpyx.vecchia import sparse
+from gpyx.vecchia.backends import MAX_COMPILED_WIDTH
 from gpyx.vecchia.conditionals import conditional_weights
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.exact import MAX_DENSE_ROWS, DenseCovariance, exact_posterior
 from gpyx.vecchia.graphs import Graph
 from gpyx.vecchia.members import Members, compact
 from gpyx.vecchia.operator import VecchiaLinearOperator
-from gpyx.vecchia.pattern import Pattern
+from gpyx.vecchia.pattern import Pattern, round_distance
 from gpyx.vecchia.plan import Plan
 from gpyx.vecchia.portable import search as brute_force
 from gpyx.vecchia.search import PointSet, central_rows, inverse_permutation
@@ -128,34 +129,31 @@ class ResponsePosterior:
 
     def _regress(self, number: int, sets: Tensor, columns: Tensor) -> tuple[TestSets, Tensor, Tensor]:
         """Order one member's test sets, `(c, t, d)`; return that, their factor and their means, by slot."""
-        kernel, x, noise, scale = self._data[number]
-        (copies, t), m = sets.shape[:2], min(self._num_neighbors, len(x))
+        data, (copies, t) = self._data[number], sets.shape[:2]
+        m = min(self._num_neighbors, len(data.x))
+        # With all the data in view, the earlier test points are the only source of error.
+        num_earlier = 30 if m == len(data.x) else -(-m // 3)
+        require_small(
+            (copies * t, m + min(num_earlier, t)), "This prediction", "Predict at fewer rows at a time."
+        )
         points, coordinates = self._coordinates(number, sets.flatten(0, 1))
-        coordinates = coordinates.unflatten(0, (copies, t))
-        order = order_test_sets(coordinates, -(-self._num_neighbors // 3))
-        size, inner = copies * t, order.pattern
-        require_small((size, m + inner.width), "This prediction", "Predict at fewer rows at a time.")
-        new_x, coordinates = (
-            part.take_along_dim(order.rows.unsqueeze(-1), 1).flatten(0, 1) for part in (sets, coordinates)
-        )
-        observed = points.nearest(coordinates, m)
-        if observed.numel() < len(x):
-            used, observed = observed.unique(return_inverse=True)
-            x, noise, columns, observed = x[used], noise[used], columns[:, used], observed.int()
+        order = order_test_sets(coordinates.unflatten(0, (copies, t)), num_earlier)
+        slots = torch.arange(copies * t, device=sets.device)
+        rows = order.rows.flatten() + slots // t * t
+        new_x, coordinates = sets.flatten(0, 1)[rows], coordinates[rows]
 
-        joint = Pattern(
-            torch.cat([inner.indices[:, :1], size + observed, inner.indices[:, 1:]], -1), inner.lengths + m
-        )
-        diagonal = torch.cat([latent_nugget(kernel, new_x), noise / scale])
-        weights = conditional_weights(kernel, torch.cat([new_x, x]), diagonal, joint)
-        own, on_data, on_earlier = (weights * scale.rsqrt()).split([1, m, inner.width - 1], -1)
-        if len(columns) > 1:
-            observed = observed + len(x) * torch.arange(size, dtype=torch.int32, device=x.device).unsqueeze(
-                -1
-            ).div(t, rounding_mode="floor")
-        from_data = sparse.multiply(Pattern.from_padded(observed), on_data, columns.flatten(0, 1).double())
-        weights = torch.cat([own, on_earlier], -1)
-        return order, weights, sparse.solve(inner, weights, -from_data).unflatten(0, (copies, t))
+        def regress(slots: Tensor, observed: Tensor) -> Tensor:
+            earlier = Pattern(order.pattern.indices[slots], order.pattern.lengths[slots])
+            return _conditionals(data, new_x, earlier, observed, columns, slots // t)
+
+        observed = points.nearest(coordinates, m)
+        rows = regress(slots, observed)
+        wider = min(4 * m, MAX_COMPILED_WIDTH - order.pattern.width, len(data.x))
+        if wider > m and len(in_gaps := _deep_in_gaps(order, coordinates, points.points, observed)):
+            rows = rows.index_put((in_gaps,), regress(in_gaps, points.nearest(coordinates[in_gaps], wider)))
+        weights, from_data = rows.split([order.pattern.width, columns.shape[-1]], -1)
+        weights = weights.contiguous()
+        return order, weights, sparse.solve(order.pattern, weights, -from_data).unflatten(0, (copies, t))
 
     def _coordinates(self, number: int, new_x: Tensor) -> tuple[PointSet, Tensor]:
         """The training points in the kernel's metric, and `new_x` about the same centre."""
@@ -165,6 +163,49 @@ class ResponsePosterior:
         points, anchor = self._points[number]
         coordinates = kernel.metric(torch.cat([anchor, new_x.detach()]))
         return points, coordinates[1:] - coordinates[0] + points.points[0]
+
+
+def _conditionals(
+    data: _Data, new_x: Tensor, earlier: Pattern, observed: Tensor, columns: Tensor, sets: Tensor
+) -> Tensor:
+    """Condition some test points on `earlier` ones and on the `observed` rows, `(points, m)`.
+
+    Returns:
+        Side by side: the weights of test points, and the weighted sums of the observations in `columns`,
+        `(1 or c, n, k)`, of which each point reads the member that `sets` names.
+    """
+    kernel, x, noise, scale = data
+    if observed.numel() < len(x):
+        used, observed = observed.unique(return_inverse=True)
+        x, noise, columns, observed = x[used], noise[used], columns[:, used], observed.int()
+    m = observed.shape[1]
+    indices = torch.cat([earlier.indices[:, :1], len(new_x) + observed, earlier.indices[:, 1:]], -1)
+    diagonal = torch.cat([latent_nugget(kernel, new_x), noise / scale])
+    weights = conditional_weights(
+        kernel, torch.cat([new_x, x]), diagonal, Pattern(indices, earlier.lengths + m)
+    )
+    own, on_data, on_earlier = weights.split([1, m, earlier.width - 1], -1)
+    if len(columns) > 1:
+        observed = observed + len(x) * sets.unsqueeze(-1)
+    from_data = sparse.multiply(Pattern.from_padded(observed), on_data, columns.flatten(0, 1).double())
+    return torch.cat([own, on_earlier, from_data], -1) * scale.double().rsqrt()
+
+
+def _deep_in_gaps(sets: TestSets, coordinates: Tensor, data: Tensor, observed: Tensor) -> Tensor:
+    """The few slots that lie farthest from all that precedes them, and see the data from one side only.
+
+    They settle the coarse shape of the prediction in a gap, so more neighbours for them help all the others.
+    """
+    t, pattern = sets.rows.shape[1], sets.pattern
+    count = min(t // 16, max(48, t // 64))
+    if not count:
+        return observed.new_empty(0)
+    near, far = ((coordinates - data[observed[:, k]]).square().sum(-1) for k in (0, -1))
+    to_earlier = (coordinates - coordinates[pattern.indices[:, 1]]).square().sum(-1)
+    gaps = round_distance(near.where(pattern.lengths == 1, near.minimum(to_earlier)))
+    # The ratio is one that no regular grid meets exactly.
+    gaps = gaps.where(near > 0.1234 * far, 0.0).view(-1, t)
+    return (gaps > gaps.topk(count + 1).values[:, -1:]).flatten().nonzero()[:, 0]
 
 
 def _dense_root(pattern: Pattern, weights: Tensor, t: int) -> Tensor:

@@ -9,16 +9,16 @@ ENTRIES_PER_TABLE = {"cpu": 2**19, "cuda": 2**25}
 
 
 def tables(pattern: Pattern) -> list[PairTable]:
-    """Cost: one sort of each table's entries, which take four bytes each."""
+    """Cost: at most one sort of each table's entries, which take four bytes each."""
     device = pattern.indices.device
     i, j = torch.tril_indices(pattern.width, pattern.width, device=device)
-    result = []
+    size, result = int(pattern.indices.max()) + 1, []
     for blocks in pattern.blocks.split(max(1, ENTRIES_PER_TABLE.get(device.type, 2**23) // len(i))):
         variables = _reversed_rows(pattern, pattern.indices, blocks[:, 0]).long()
-        first, second = variables[:, i], variables[:, j]
-        keys, slots = (first.minimum(second) << 32 | first.maximum(second)).unique(return_inverse=True)
+        first, second = variables.index_select(1, i), variables.index_select(1, j)
+        keys, slots = _distinct(first.minimum(second).mul_(size).add_(first.maximum(second)), size**2)
         result.append(
-            PairTable(blocks, (keys >> 32).int(), keys.int(), keys.new_zeros(len(blocks)), slots.int())
+            PairTable(blocks, (keys // size).int(), (keys % size).int(), keys.new_zeros(len(blocks)), slots)
         )
     return result
 
@@ -60,6 +60,15 @@ def adjoint(
         0, _square_slots(pattern, table).long(), by_block.flatten()
     )
     return by_values, by_diagonal
+
+
+def _distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """The distinct values of `keys`, all below `bound`, and the int32 place of each key among them."""
+    if bound > 4 * keys.numel():
+        values, places = keys.unique(return_inverse=True)
+        return values, places.int()
+    is_present = keys.new_zeros(bound, dtype=torch.bool).index_fill_(0, keys.flatten(), True)
+    return is_present.nonzero()[:, 0], is_present.cumsum(0, dtype=torch.int32).take(keys) - 1
 
 
 def _cholesky(

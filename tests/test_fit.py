@@ -1,0 +1,68 @@
+import gpytorch
+import pytest
+import torch
+from gpytorch.kernels import MaternKernel, ScaleKernel
+from scipy.optimize import minimize
+
+import gpyx
+from gpyx.models.parameters import ParameterVector
+from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.vecchia.oracles import matern
+
+
+def test_it_reaches_the_optimum_of_a_tight_reference_optimiser():
+    model = gpyx.VecchiaGP(*wave(900), num_neighbors=10)
+    model.covar_module.freeze_plan()
+    result = gpyx.fit(model)
+    vector = ParameterVector(model)
+
+    def loss(position):
+        vector.set(position)
+        value = -log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)
+        return value.item(), vector.gradient(value)
+
+    assert result.converged and result.log_likelihood == pytest.approx(-loss(vector.get())[0])
+    assert -minimize(loss, vector.get(), jac=True).fun - result.log_likelihood < 0.1
+
+
+def test_it_says_when_it_ran_out_of_steps():
+    result = gpyx.fit(gpyx.VecchiaGP(*wave(100)), max_steps=2)
+    assert not result.converged and result.num_steps == 2
+
+
+def test_frozen_parameters_and_priors_are_respected():
+    kernel = ScaleKernel(
+        MaternKernel(1.5, lengthscale_prior=gpytorch.priors.NormalPrior(0.123, 1e-4))
+    ).double()
+    kernel.outputscale = torch.tensor(2.0).double()
+    kernel.raw_outputscale.requires_grad_(False)
+    assert gpyx.fit(gpyx.VecchiaGP(*wave(100), kernel)).converged
+    assert kernel.outputscale.item() == pytest.approx(2.0)
+    assert kernel.base_kernel.lengthscale.item() == pytest.approx(0.123, abs=1e-3)
+
+
+def test_standard_errors_come_from_the_observed_information():
+    x, y = wave(80)
+    model = StockGP(x, y, gpyx.VecchiaKernel(matern(), 80))
+    errors = gpyx.fit(model, standard_errors=True, tolerance=1e-6).standard_errors
+    kernel, distances = model.covar_module.base_kernel, 3**0.5 * (x[:, None] - x).norm(dim=-1)
+
+    def loss(values):
+        noise, outputscale, lengthscale = values
+        covariance = outputscale * (1 + distances / lengthscale) * (
+            -distances / lengthscale
+        ).exp() + noise * torch.eye(80)
+        return (covariance.logdet() + y @ torch.linalg.solve(covariance, y)) / 2
+
+    values = torch.cat(
+        [v.flatten() for v in (model.likelihood.noise, kernel.outputscale, kernel.base_kernel.lengthscale)]
+    )
+    expected = torch.autograd.functional.hessian(loss, values).inverse().diagonal().sqrt()
+    assert_near(torch.cat([error.flatten() for error in errors.values()]) / expected, torch.ones(3), 1e-2)
+
+
+def test_the_progress_bar_appears_on_request_only(capsys):
+    gpyx.fit(gpyx.VecchiaGP(*wave(30)))
+    assert not capsys.readouterr().err
+    gpyx.fit(gpyx.VecchiaGP(*wave(30)), progress=True)
+    assert "steps" in capsys.readouterr().err

@@ -1,0 +1,83 @@
+"""`BasisMean` and `ProfiledMarginalLogLikelihood`, on a plain exact GP."""
+
+import gpytorch
+import pytest
+import torch
+
+import gpyx
+from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.vecchia.oracles import gradients, log_density, matern
+
+BASES = {
+    "none": lambda x: x[:, :0],
+    "constant": lambda x: x[:, :1] ** 0,
+    "linear": lambda x: torch.cat([x[:, :1] ** 0, x], -1),
+    "quadratic": lambda x: torch.cat([x[:, :1] ** 0, x, x**2], -1),
+}
+
+
+def profiled(model):
+    return log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)
+
+
+@pytest.mark.parametrize("basis", [*BASES, torch.sin])
+def test_profiling_is_generalised_least_squares(basis, device):
+    x, y = (part.to(device) for part in wave(40))
+    model = StockGP(x.requires_grad_(), y, matern(), mean=gpyx.BasisMean(basis))
+    covariance = model.covar_module(x).to_dense() + model.likelihood.noise * torch.eye(40).to(x)
+    columns = BASES.get(basis, basis)(x)
+    beta_covariance = (columns.T @ covariance.inverse() @ columns).inverse()
+    beta = beta_covariance @ columns.T @ covariance.inverse() @ y
+    actual, expected = profiled(model), log_density(covariance, y - columns @ beta)
+    assert_near(actual, expected)
+    assert_near(gradients(actual, model, x), gradients(expected, model, x), 1e-7)
+    torch.testing.assert_close(model.mean_module.beta, beta)
+    torch.testing.assert_close(model.mean_module.beta_covariance, beta_covariance)
+
+
+def test_collinear_columns_give_the_reduced_basis():
+    x, y = wave(40)
+    models = [
+        StockGP(x, y, matern(), mean=gpyx.BasisMean(basis))
+        for basis in ("linear", lambda x: torch.cat([BASES["linear"](x), x.sum(-1, keepdim=True), 0 * x], -1))
+    ]
+    assert_near(*map(profiled, models))
+    assert_near(*(model.eval()(x[:5] + 2).mean for model in models))
+
+
+def test_it_is_the_stock_mll_for_other_means_and_adds_priors():
+    kernel = matern(lengthscale_prior=gpytorch.priors.GammaPrior(2.0, 3.0))
+    model = StockGP(*wave(40), kernel)
+    expected = log_likelihood(model)
+    assert_near(profiled(model), expected)
+    model.mean_module = gpyx.BasisMean("none").double()
+    assert_near(profiled(model), expected)
+
+
+def test_the_mixin_solves_for_beta_at_the_final_parameters():
+    class Model(gpyx.PredictionMixin, StockGP):
+        pass
+
+    x, y = wave(100)
+    fresh, plain = (
+        kind(x, y, gpyx.VecchiaKernel(matern(), 5), mean=gpyx.BasisMean("linear"))
+        for kind in (Model, StockGP)
+    )
+    profiled(plain)
+    assert_near(fresh.eval()(x[:5] + 2).mean, plain.eval()(x[:5] + 2).mean)
+
+
+def test_predictions_carry_the_uncertainty_of_beta():
+    (x, y), new_x = wave(30), wave(5, seed=1)[0] + 1
+    model = gpyx.VecchiaGP(x, y, matern(), basis="linear", noise=0.1)
+    both = torch.cat([x, new_x])
+    vague = (
+        matern()(both).to_dense()
+        + 1e7 * BASES["linear"](both) @ BASES["linear"](both).T
+        + 0.1 * torch.eye(35)
+    )
+    gain = torch.linalg.solve(vague[:30, :30], vague[:30, 30:]).T
+    prediction = model.predict(new_x)
+    assert_near(prediction.mean, gain @ y, 1e-5)
+    assert_near(prediction.variance, (vague[30:, 30:] - gain @ vague[:30, 30:]).diagonal(), 1e-5)
+    assert_near(prediction.sample(20_000).var(0), prediction.variance, 0.05)

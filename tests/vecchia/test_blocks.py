@@ -1,0 +1,108 @@
+"""The block algebra and the sparse algebra, on each implementation, against dense algebra."""
+
+import pytest
+import torch
+from gpytorch import kernels
+from linear_operator.utils.warnings import NumericalWarning
+
+import gpyx
+from gpyx.vecchia import conditionals, sparse
+from gpyx.vecchia.conditionals import conditional_weights
+from gpyx.vecchia.covariance import MemberKernel
+from gpyx.vecchia.pattern import Pattern
+from tests.support import assert_near, wave
+from tests.vecchia.oracles import dense_factor, gradients, matern
+
+KERNELS = {
+    "matern12": lambda: matern(0.5),
+    "matern32": lambda: matern(1.5, [0.3, 0.6]),
+    "matern52": lambda: matern(2.5),
+    "sum": lambda: matern(0.5, active_dims=[1]) + kernels.ScaleKernel(kernels.RBFKernel()),
+    "product": lambda: kernels.RQKernel() * kernels.PeriodicKernel(),
+}
+
+
+def rows_and_pattern(x, m, grouped=False):
+    own = torch.arange(len(x), device=x.device)
+    if not grouped:
+        rows = torch.cat([own[:, None], gpyx.ordered_neighbors(x, m)], -1)
+        return rows, Pattern.from_padded(rows)
+    # Runs of five rows, each conditioned on the run before it too.
+    rows = own[:, None] - own[:10]
+    rows = rows.where(rows >= (own[:, None] // 5 * 5 - 5).clamp_min(0), -1)
+    groups = [torch.nn.functional.pad(run.flip(0), (0, 5 - len(run)), value=-1) for run in own.split(5)]
+    return rows, Pattern.from_padded(rows, groups=torch.stack(groups))
+
+
+def scattered(pattern, weights):
+    return weights.new_zeros(len(weights), len(weights)).scatter_add(
+        1, pattern.indices.long(), weights * pattern.is_entry
+    )
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("name", KERNELS)
+def test_weights_and_their_gradients(name, grouped, backend, device):
+    kernel, x = KERNELS[name]().double().to(device), wave(43)[0].to(device).requires_grad_()
+    noise = (0.05 + torch.rand(43).to(x)).requires_grad_()
+    rows, pattern = rows_and_pattern(x, 6, grouped)
+    actual = scattered(pattern, conditional_weights(MemberKernel(kernel, (), ()), x, noise, pattern))
+    pairs = torch.cartesian_prod(rows[:, 0], rows[:, 0])
+    covariance = kernel(x[pairs[:, 0]], x[pairs[:, 1]], diag=True).view(43, 43)
+    expected = dense_factor(covariance + noise.diag(), rows)
+    assert_near(actual, expected)
+    cotangent = torch.randn_like(actual)
+    assert_near(*(gradients(factor * cotangent, kernel, x, noise) for factor in (actual, expected)))
+
+
+def test_recomputing_the_kernel_keeps_its_gradients(monkeypatch):
+    kernel, x = KERNELS["product"]().double(), wave(60)[0].requires_grad_()
+    _, pattern = rows_and_pattern(x, 6)
+
+    def compute():
+        weights = conditional_weights(MemberKernel(kernel, (), ()), x, torch.ones(60), pattern)
+        return gradients(weights.square(), kernel, x)
+
+    expected = compute()
+    monkeypatch.setattr(conditionals, "MAX_RECORDED_PAIRS", 0)
+    assert_near(compute(), expected)
+
+
+def test_only_singular_blocks_get_jitter(backend, device):
+    x = wave(40)[0].to(device)
+    x[-1] = x[-2]
+    rows, pattern = rows_and_pattern(x, 4)
+    kernel = matern(0.5, outputscale=1e-12).to(device)
+    with pytest.warns(NumericalWarning, match="jitter") as caught:
+        weights = conditional_weights(MemberKernel(kernel, (), ()), x, x.new_zeros(40), pattern)
+    assert len(caught) == 1 and weights.isfinite().all()
+    distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+    expected = dense_factor(kernel.outputscale * (-distances / 0.3).exp(), rows[:-1])
+    assert_near(scattered(pattern, weights)[:-1], expected, 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("function", "definition"),
+    [
+        (sparse.multiply, lambda w, b: w @ b),
+        (sparse.multiply_transposed, lambda w, b: w.T @ b),
+        (sparse.solve, lambda w, b: w.inverse() @ b),
+        (sparse.solve_transposed, lambda w, b: w.T.inverse() @ b),
+        (
+            lambda p, w, b: sparse.variances(p, w)[:, None] * b,
+            lambda w, b: (w.T @ w).inverse().diag()[:, None] * b,
+        ),
+    ],
+)
+def test_sparse_algebra_in_any_storage_order(function, definition, backend, device):
+    rows, _ = rows_and_pattern(wave(70)[0].to(device), 5)
+    slots = torch.randperm(70).to(device)
+    pattern = Pattern.from_padded(slots[rows].where(rows >= 0, -1)[slots.argsort()], slots)
+    weights = torch.rand(70, 6).double().to(device) + 3 * torch.eye(6).to(device)[0]
+    inputs = [weights.requires_grad_(), torch.randn(70, 3).to(weights).requires_grad_()]
+    actual, expected = function(pattern, *inputs), definition(scattered(pattern, weights), inputs[1])
+    assert_near(actual, expected)
+    for pair in zip(
+        *(torch.autograd.grad(result.sin().sum(), inputs) for result in (actual, expected)), strict=True
+    ):
+        assert_near(*pair)

@@ -1,0 +1,202 @@
+"""`VecchiaKernel` as the one changed line of a stock model."""
+
+import copy
+import unittest
+
+import gpytorch
+import pytest
+import torch
+from gpytorch import kernels
+from gpytorch.test import base_kernel_test_case as contract
+
+import gpyx
+from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave
+from tests.vecchia.oracles import gradients, graph_of, log_density, matern, vecchia_covariance
+
+
+class IgnoresDiag(kernels.Kernel):
+    has_lengthscale = True
+
+    def forward(self, x1, x2, **params):
+        return 1 / (1 + ((x1[:, None] - x2) / self.lengthscale).square().sum(-1))
+
+
+class AssumesEqualInputs(IgnoresDiag):
+    def forward(self, x1, x2, diag=False, **params):
+        return x1.new_ones(len(x1)) if diag else super().forward(x1, x2)
+
+
+BASE_KERNELS = {
+    "ard": lambda: matern(2.5, [0.2, 0.9]),
+    "sum": lambda: matern(1.5, active_dims=[0]) + kernels.LinearKernel(active_dims=[1]),
+    "product": lambda: kernels.ScaleKernel(kernels.RBFKernel() * kernels.PeriodicKernel(active_dims=[0])),
+    "spectral": lambda: kernels.SpectralMixtureKernel(2, ard_num_dims=2),
+    "anisotropic": lambda: kernels.ScaleKernel(gpyx.AnisotropicKernel(kernels.MaternKernel(1.5), 2)),
+    "ignores diag": lambda: IgnoresDiag() + kernels.RBFKernel(),
+    "assumes equal inputs": lambda: kernels.ScaleKernel(AssumesEqualInputs()),
+}
+
+
+class TestContract(contract.BaseKernelTestCase, unittest.TestCase):
+    def create_kernel_no_ard(self, **options):
+        return gpyx.VecchiaKernel(kernels.RBFKernel(**options))
+
+    def create_kernel_ard(self, num_dims, **options):
+        return self.create_kernel_no_ard(ard_num_dims=num_dims, **options)
+
+
+@pytest.mark.parametrize("name", BASE_KERNELS)
+def test_any_base_kernel_gives_the_dense_definition_and_its_gradients(name, backend, device):
+    x, y = (part.to(device) for part in wave(50))
+    base = BASE_KERNELS[name]()
+    model = StockGP(x.requires_grad_(), y, gpyx.VecchiaKernel(base, 6), mean=gpytorch.means.LinearMean(2))
+    actual = log_likelihood(model)
+    dense = base(x, x + 0).to_dense() + model.likelihood.noise * torch.eye(50).to(x)
+    expected = log_density(vecchia_covariance(dense, *graph_of(model)), y - model.mean_module(x))
+    assert_near(actual, expected)
+    assert_near(gradients(actual, model, x), gradients(expected, model, x), 1e-7)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 0), (1, 30), (2, 1), (60, 59), (60, 65), (300, 299)])
+def test_all_neighbors_give_the_exact_gp(n, m, backend):
+    (x, y), new_x = wave(n), wave(7, seed=1)[0].requires_grad_()
+    models = StockGP(x, y, gpyx.VecchiaKernel(matern(), m)), StockGP(x, y, matern())
+    assert_near(*(log_likelihood(model) for model in models))
+    assert_near(*(gradients(log_likelihood(model), model) for model in models))
+    actual, expected = (model.eval()(new_x) for model in models)
+    assert_near(actual.mean, expected.mean)
+    assert_near(actual.covariance_matrix, expected.covariance_matrix)
+    assert_near(
+        *(torch.autograd.grad((p.mean * p.variance).sum(), new_x)[0] for p in (actual, expected)), 1e-7
+    )
+
+
+def test_no_neighbors_give_independent_rows(backend):
+    x, y = wave(20)
+    expected = log_density(1.4 * torch.eye(20).double(), y)
+    assert_near(log_likelihood(StockGP(x, y, gpyx.VecchiaKernel(matern(), 0))), expected)
+
+
+def test_named_orderings_and_the_previous_rule(backend):
+    x, y = wave(40)
+    orders = {}
+    for ordering in ("maximin", "random", "coordinate", "none"):
+        orders[ordering], neighbors = graph_of(
+            StockGP(x, y, gpyx.VecchiaKernel(matern(), 4, ordering=ordering))
+        )
+        assert torch.equal(neighbors, gpyx.ordered_neighbors(x[orders[ordering]], 4))
+    assert torch.equal(orders["maximin"], gpyx.maximin_order(x))
+    assert torch.equal(orders["coordinate"], x[:, 0].argsort())
+    assert orders["none"].tolist() == sorted(orders["random"].tolist()) != orders["random"].tolist()
+    _, neighbors = graph_of(StockGP(x, y, gpyx.VecchiaKernel(matern(), 3, neighbors="previous")))
+    assert neighbors[[1, 30]].tolist() == [[0, -1, -1], [29, 28, 27]]
+
+
+def test_an_outer_scale_equals_an_inner_one():
+    (x, y), new_x = wave(120), wave(9, seed=1)[0]
+    outer = kernels.ScaleKernel(gpyx.VecchiaKernel(matern().base_kernel, 5)).double()
+    outer.outputscale = matern().outputscale.detach()
+    models = StockGP(x, y, outer), StockGP(x, y, gpyx.VecchiaKernel(matern(), 5))
+    assert_near(*(gradients(log_likelihood(model), model) for model in models))
+    actual, expected = (model.eval()(new_x) for model in models)
+    assert_near(actual.mean, expected.mean)
+    assert_near(actual.variance, expected.variance)
+
+
+def test_fixed_noise_follows_its_row(backend):
+    (x, y), noise = wave(80), 0.01 + torch.rand(80).double()
+
+    def evaluate(rows):
+        likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise[rows])
+        model = StockGP(x[rows], y[rows], gpyx.VecchiaKernel(matern(), 5), likelihood=likelihood)
+        return log_likelihood(model), model.eval()(x[:5] + 0.01).mean
+
+    for pair in zip(evaluate(torch.arange(80)), evaluate(torch.randperm(80)), strict=True):
+        assert_near(*pair)
+
+
+@pytest.mark.parametrize("kind", [kernels.MaternKernel, kernels.RQKernel])
+@pytest.mark.parametrize("batched", ["inputs", "targets", "kernel"])
+@pytest.mark.parametrize("t", [6, 520])
+def test_a_batch_equals_separate_models(batched, kind, t):
+    xs, ys = (torch.stack(parts) for parts in zip(wave(60), wave(60, seed=1), strict=True))
+    lengthscales, new_x = torch.tensor([[[0.1, 0.9]], [[0.8, 0.2]]]).double(), wave(t, seed=2)[0]
+
+    def build(member):
+        x, lengthscale = (
+            xs[member if batched == "inputs" else 0],
+            lengthscales[member if batched == "kernel" else 0],
+        )
+        base = kind(ard_num_dims=2, batch_shape=lengthscale.shape[:-2]).double()
+        base.lengthscale = lengthscale
+        return StockGP(x.expand(*ys[member].shape, 2), ys[member], gpyx.VecchiaKernel(base, 5))
+
+    batch = build(slice(None))
+    together, prediction = log_likelihood(batch), batch.eval()(new_x)
+    for member in range(2):
+        alone = build(member)
+        value = log_likelihood(alone)
+        assert_near(together[member], value)
+        raws = [model.covar_module.base_kernel.raw_lengthscale for model in (batch, alone)]
+        by_lengthscale = torch.autograd.grad(together[member], raws[0], retain_graph=True)[0]
+        assert_near(by_lengthscale.view(-1, 1, 2).sum(0), torch.autograd.grad(value, raws[1])[0])
+        expected = alone.eval()(new_x)
+        assert_near(prediction.mean[member], expected.mean)
+        assert_near(prediction.variance[member], expected.variance)
+
+
+def test_batched_targets_share_one_factor():
+    x, y = wave(900)
+    together = log_likelihood(StockGP(x, torch.stack([y, 2 * y]), gpyx.VecchiaKernel(matern(), 5)))
+    assert_near(together[1], log_likelihood(StockGP(x, 2 * y, gpyx.VecchiaKernel(matern(), 5))))
+
+
+@pytest.mark.parametrize("name", ["ard", "product", "ignores diag"])
+def test_nothing_of_size_n_by_n_is_allocated(name, monkeypatch):
+    for solver in ("linear_cg", "lanczos.lanczos_tridiag"):
+        monkeypatch.setattr(f"linear_operator.utils.{solver}", None)
+    n = 6000
+    (x, y), new_x = wave(n), wave(n, seed=1)[0]
+    model = StockGP(x, y, gpyx.VecchiaKernel(BASE_KERNELS[name](), 5))
+    with LargestTensor() as largest:
+        log_likelihood(model).backward()
+        with torch.no_grad():
+            prediction = model.likelihood(model.eval()(new_x))
+            assert prediction.variance.min() > 0 and prediction.sample().isfinite().all()
+    assert n <= largest.elements < n * n / 20
+
+
+def test_every_tensor_is_made_on_the_device_of_the_inputs():
+    (x, y), new_x = wave(100), wave(40, seed=1)[0]
+    model = StockGP(x, y, gpyx.VecchiaKernel(matern(), 5))
+    expected = log_likelihood(copy.deepcopy(model))
+    with torch.device("meta"):
+        value = log_likelihood(model)
+        value.backward()
+        variance = model.eval()(new_x).variance
+    assert_near(value, expected)
+    assert (variance > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ordering": torch.tensor([0, 2, 2])}, "entry 2"),
+        ({"ordering": "hilbert"}, "maximin"),
+        ({"ordering": torch.arange(4)}, "4 rows"),
+        ({"neighbors": torch.tensor([[-1], [1], [0]])}, "Row 1"),
+        ({"neighbors": torch.tensor([[-1, -1], [0, -1], [1, 1]])}, "Row 2"),
+        ({"num_neighbors": -1}, "negative"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        log_likelihood(StockGP(*wave(3), gpyx.VecchiaKernel(matern(), **options)))
+
+
+def test_requests_that_are_too_large_are_refused():
+    x, y = wave(100_000)
+    with pytest.raises(ValueError, match="fewer neighbours"):
+        log_likelihood(StockGP(x, y, gpyx.VecchiaKernel(matern(), 100_000)))
+    with pytest.raises(ValueError, match="limit"):
+        gpyx.VecchiaKernel(matern(), 2)(x).add_jitter(0.1).to_dense()

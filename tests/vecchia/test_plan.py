@@ -1,0 +1,58 @@
+import pickle
+
+import torch
+
+import gpyx
+from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.vecchia.oracles import graph_of, matern
+
+
+def ard_model(lengthscale=(0.3, 0.3), seed=0):
+    return StockGP(*wave(200, seed=seed), gpyx.VecchiaKernel(matern(1.5, lengthscale), 5))
+
+
+def set_lengthscale(model, *values):
+    model.covar_module.base_kernel.base_kernel.lengthscale = torch.tensor(values, dtype=torch.float64)
+
+
+def test_the_plan_survives_small_changes_and_follows_large_ones():
+    model = ard_model()
+    for lengthscale in (0.3, 0.3), (0.9, 0.9), (0.3, 0.32):
+        set_lengthscale(model, *lengthscale)
+        log_likelihood(model)
+    assert model.covar_module.plans.num_builds == 1
+    set_lengthscale(model, 0.1, 0.9)
+    assert_near(log_likelihood(model), log_likelihood(ard_model((0.1, 0.9))))
+
+
+def test_new_rows_of_the_same_shape_get_a_new_plan():
+    model = ard_model()
+    log_likelihood(model)
+    model.set_train_data(*wave(200, seed=1))
+    assert_near(log_likelihood(model), log_likelihood(ard_model(seed=1)))
+
+
+def test_a_frozen_plan_stays_until_it_is_refreshed():
+    model = ard_model()
+    model.covar_module.freeze_plan()
+    order, _ = graph_of(model)
+    set_lengthscale(model, 0.1, 0.9)
+    assert torch.equal(graph_of(model)[0], order)
+    assert torch.equal(graph_of(pickle.loads(pickle.dumps(model)))[0], order)
+    model.covar_module.refresh_plan()
+    assert torch.equal(graph_of(model)[0], graph_of(ard_model((0.1, 0.9)))[0])
+
+
+def test_the_search_reads_only_the_active_columns():
+    x, y = wave(100, 3)
+    _, neighbors = graph_of(StockGP(x, y, gpyx.VecchiaKernel(matern(active_dims=[2]), 4, ordering="none")))
+    assert torch.equal(neighbors, gpyx.ordered_neighbors(x[:, 2:], 4))
+
+
+def test_fit_ends_on_the_plan_of_the_learned_metric():
+    x, _ = wave(1000)
+    model = gpyx.VecchiaGP(x, (20 * x[:, 0] + x[:, 1]).sin() + 0.1 * torch.randn(1000), num_neighbors=10)
+    assert gpyx.fit(model).converged
+    lengthscale = model.covar_module.base_kernel.base_kernel.lengthscale
+    assert lengthscale[0, 1] > 5 * lengthscale[0, 0]
+    assert torch.equal(graph_of(model.train())[0], gpyx.maximin_order(x / lengthscale))
