@@ -9,14 +9,21 @@ from gpyx.mlls import ProfiledMarginalLogLikelihood
 from gpyx.models.fitting import FitResult, fit
 from gpyx.models.mixin import PredictionMixin
 from gpyx.models.prediction import Prediction
+from gpyx.models.rvm import RVM
 from gpyx.models.vecchia_gp import VecchiaGP
+from gpyx.rvm.kernel import DesignKernel, RVMKernel
+from gpyx.rvm.likelihood import RVMLikelihood
+from gpyx.rvm.prior import ARDPrior
+from gpyx.rvm.solvers import ReestimationSolver, SequentialSolver
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.operator import VecchiaLinearOperator
 from gpyx.vecchia.search import maximin_order, ordered_neighbors
 
 __all__ = [
+    "ARDPrior",
     "AnisotropicKernel",
     "BasisMean",
+    "DesignKernel",
     "FICLinearOperator",
     "FitResult",
     "GeneralMaternKernel",
@@ -24,6 +31,11 @@ __all__ = [
     "Prediction",
     "PredictionMixin",
     "ProfiledMarginalLogLikelihood",
+    "RVM",
+    "RVMKernel",
+    "RVMLikelihood",
+    "ReestimationSolver",
+    "SequentialSolver",
     "VecchiaGP",
     "VecchiaKernel",
     "VecchiaLinearOperator",

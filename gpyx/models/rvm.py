@@ -1,0 +1,253 @@
+"""The ready-made relevance vector machine."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from gpytorch.constraints import Positive
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel, RBFKernel
+from gpytorch.means import ConstantMean
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from gpyx.core.checks import require_choice
+from gpyx.models.base import ReadyModel, _are_equal
+from gpyx.models.data import encode_labels, new_inputs, training_data
+from gpyx.models.fitting import FitResult, Optimizer
+from gpyx.models.prediction import Prediction
+from gpyx.models.rvm_fitting import Limits, Recipe
+from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.rvm.classifier import ClassPosterior, class_posterior
+from gpyx.rvm.design import MAX_ENTRIES
+from gpyx.rvm.kernel import DesignKernel, RVMKernel
+from gpyx.rvm.likelihood import RVMLikelihood
+from gpyx.rvm.posterior import WeightPosterior
+from gpyx.rvm.prior import ARDPrior
+from gpyx.rvm.problems import Observations
+from gpyx.rvm.solvers import noise_bounds, require_positive
+
+DEFAULT_MAX_VECTORS = 500
+
+
+@dataclass(frozen=True)
+class ClassPrediction:
+    """Class probabilities, averaged over the uncertainty of the weights.
+
+    Attributes:
+        mean: `(t,)`, the probability of the second class; or `(t, classes)` for `"categorical"`.
+    """
+
+    mean: Tensor
+
+    @property
+    def variance(self) -> Tensor:
+        """That of the indicator of each class."""
+        return self.mean * (1 - self.mean)
+
+    def sample(self, n: int = 1) -> Tensor:
+        """Positions in `classes`, `(n, t)`, drawn independently for each row."""
+        table = self.mean if self.mean.dim() == 2 else torch.stack([1 - self.mean, self.mean], -1)
+        return torch.multinomial(table, n, replacement=True).mT
+
+
+class RVM(ReadyModel):
+    """A relevance vector machine for regression or classification, ready for `fit` and `predict`.
+
+    Attributes:
+        classes: The sorted labels of a classifier; None for regression.
+
+    Args:
+        x: `(n, d)` or `(n,)`: a tensor, an array, a list or a data frame.
+        y: `(n,)`. Rows where it is missing are left out.
+        kernel: The basis function; by default RBF with a lengthscale for each column. With `"design"`, the
+            columns of `x` are the basis functions.
+        bias: Whether to add a constant. In regression its prior is centred on the mean of `y`.
+        likelihood: `"gaussian"`, `"bernoulli"` or `"categorical"`.
+        learn_kernel: Whether `fit` moves the kernel's parameters.
+        centers: `(c, d)`; by default the rows of `x`.
+        noise: None to learn the noise variance; a number, or one for each row, to fix it.
+        variance: As for `RVMKernel`.
+        max_vectors: The most weights to keep. By default 500, with a warning if `fit` needs more.
+        max_candidates: How many centres to consider. By default all, if the design fits `max_entries`.
+        max_entries: The most entries of a stored design. A larger one is evaluated in blocks of rows.
+    """
+
+    center_numbers: Tensor
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        kernel: Kernel | str | None = None,
+        *,
+        bias: bool = True,
+        likelihood: str = "gaussian",
+        learn_kernel: bool = True,
+        centers: Any = None,
+        noise: Any = None,
+        variance: str = "calibrated",
+        max_vectors: int | None = None,
+        max_candidates: int | None = None,
+        max_entries: int = MAX_ENTRIES,
+    ) -> None:
+        require_choice(likelihood, "likelihood", ["gaussian", "bernoulli", "categorical"])
+        require_positive(max_vectors=max_vectors, max_candidates=max_candidates, max_entries=max_entries)
+        classes = None
+        if likelihood != "gaussian":
+            classes, y = encode_labels(y)
+            if likelihood == "bernoulli" and len(classes) > 2:
+                raise ValueError(f'y holds {len(classes)} classes. Pass likelihood="categorical".')
+            if noise is not None:
+                raise ValueError("A classifier has no noise variance. Leave noise out.")
+        data = training_data(x, y)
+        covar_module = _covar_module(data.x, data.feature_names, kernel, centers, bias, variance)
+        self._num_functions = len(classes) if classes is not None and likelihood == "categorical" else 1
+        covar_module.prior = ARDPrior(covar_module.prior.event_shape[0] * self._num_functions)
+        covar_module.prior.active.fill_(False)
+        super().__init__(data, covar_module, basis="none", noise=noise)
+        self.classes: np.ndarray | None = classes
+        self.learn_kernel, self.max_vectors = learn_kernel, max_vectors
+        self.max_candidates, self.max_entries = max_candidates, max_entries
+        self.mean_module = ConstantMean().to(data.x).requires_grad_(False)
+        self._centre_mean()
+        if not self._has_row_noise:
+            noise_covar, self.likelihood = self.likelihood.noise_covar, RVMLikelihood()
+            self.likelihood.noise_covar = noise_covar
+        is_center = data.is_kept if centers is None and kernel != "design" else None
+        numbers = torch.arange(len(covar_module.centers), device=data.x.device)
+        self.register_buffer("center_numbers", numbers if is_center is None else is_center.nonzero()[:, 0])
+        self._posterior_cache: tuple[list[Tensor], WeightPosterior | ClassPosterior] | None = None
+
+    @property
+    def relevance_index(self) -> Tensor:
+        """The relevance vectors, ascending, `(r,)`: rows of `x` or `centers`, or columns of a design."""
+        return self.center_numbers[self._relevant]
+
+    @property
+    def alpha(self) -> Tensor:
+        """The precisions of `weights`, infinite where a weight is pruned."""
+        return self._per_vector(self.covar_module.prior.alpha.detach())
+
+    @property
+    def weights(self) -> Tensor:
+        """The posterior mean: one for each relevance vector, then the bias. `(.., classes)` if categorical."""
+        prior = self.covar_module.prior
+        weights = torch.zeros_like(prior.log_alpha.detach())
+        weights[prior.index] = self._posterior().mean.flatten().to(weights)
+        weights[-1] += self.mean_module.constant
+        return self._per_vector(weights)
+
+    @property
+    def noise(self) -> Tensor:
+        """The noise variance: a scalar, or `(n,)` if each row was given its own."""
+        if self.classes is not None:
+            raise ValueError("A classifier has no noise variance.")
+        return super().noise
+
+    def forward(self, x: Tensor) -> MultivariateNormal:
+        if self.classes is not None:
+            raise ValueError("A classifier has no Gaussian marginal likelihood. Use fit and predict.")
+        return super().forward(x)
+
+    def fit_with(self, optimizer: Optimizer) -> FitResult:
+        """The recipe that `fit` follows: learn the kernel, then search among all the candidates."""
+        self._centre_mean()
+        limits = Limits(self.max_vectors or DEFAULT_MAX_VECTORS, self.max_candidates, self.max_entries)
+        objective = optimizer.objective if self.classes is None else _refuse_standard_errors
+        result = Recipe(self, self._observations(), limits, optimizer).run(learn_kernel=self.learn_kernel)
+        optimizer.objective = objective
+        if self.max_vectors is None and len(self.covar_module.prior.index) > 0.97 * DEFAULT_MAX_VECTORS:
+            message = f"The fit is limited by its {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for a closer one."
+            warnings.warn(message, stacklevel=3)
+        return result
+
+    def predict(self, x: Any, *, noise: Any = True) -> Prediction | ClassPrediction:  # type: ignore[override]
+        """Predict at the rows of `x` from the relevance vectors alone. Puts the model in eval mode.
+
+        Args:
+            x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
+            noise: In regression: True for new observations, False for the latent function, or the noise
+                variances of the new rows, as a number or `(t,)`.
+        """
+        x = new_inputs(x, self.train_inputs[0], self.feature_names)
+        self.eval()
+        posterior = self._posterior()
+        with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
+            if isinstance(posterior, ClassPosterior):
+                return ClassPrediction(posterior.probabilities(x).to(x))
+            means, covariance = posterior.predict(x)
+            added_noise = DiagLinearOperator(self._new_noise(x, noise))
+            return Prediction(self.mean_module.constant + means[:, 0], [covariance, added_noise])
+
+    @property
+    def _relevant(self) -> Tensor:
+        is_active = self.covar_module.prior.active.view(-1, self._num_functions).any(-1)
+        return is_active[: len(self.center_numbers)].nonzero()[:, 0]
+
+    def _per_vector(self, values: Tensor) -> Tensor:
+        table = values.view(-1, self._num_functions)
+        return torch.cat([table[self._relevant], table[len(self.center_numbers) :]]).squeeze(-1)
+
+    @torch.no_grad()
+    def _start(self, *, overwrite: bool) -> Tensor:
+        (x,), y = self.train_inputs, self.train_targets
+        variance = residual_variance(x.new_ones(len(x), 1), y)
+        start_kernel(self.covar_module.base_kernel, x, x.new_ones(()), overwrite=overwrite)
+        if not self._has_row_noise:
+            start_parameter(self.likelihood.noise_covar, "noise", variance, overwrite=overwrite)
+        return variance
+
+    def _centre_mean(self) -> None:
+        if self.classes is None and self.covar_module.bias:
+            self.mean_module.raw_constant.copy_(self.train_targets.mean())
+
+    def _observations(self) -> Observations:
+        x, y = self.train_inputs[0].double(), self.train_targets.double()
+        if self.classes is not None:
+            codes = torch.arange(len(self.classes), device=y.device)[-self._num_functions :]
+            return Observations(x, (y == codes.unsqueeze(-1)).double())
+        observations = Observations(x, y - self.mean_module.constant)
+        if self._has_row_noise:
+            return replace(observations, noise=self.noise.double())
+        return replace(observations, noise_bounds=noise_bounds(self.likelihood))
+
+    @torch.no_grad()
+    def _posterior(self) -> WeightPosterior | ClassPosterior:
+        """Rebuilt when anything that it rests on has changed."""
+        state = [*self.train_inputs, self.train_targets, self.likelihood.noise, *self.parameters(), *self.buffers()]
+        if self._posterior_cache is None or not _are_equal(self._posterior_cache[0], state):
+            kernel, data = self.covar_module, self._observations()
+            if self.classes is None:
+                noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
+                posterior = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
+            else:
+                posterior = class_posterior(kernel, data)
+            self._posterior_cache = [tensor.clone() for tensor in state], posterior
+        return self._posterior_cache[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_posterior_cache": None}
+
+
+def _covar_module(
+    x: Tensor, names: list[Any] | None, kernel: Kernel | str | None, centers: Any, bias: bool, variance: str
+) -> RVMKernel:
+    if isinstance(kernel, str):
+        require_choice(kernel, "A kernel given by name", ["design"])
+        if centers is not None:
+            raise ValueError("A design has no centers. Leave them out.")
+        return DesignKernel(x.shape[-1], bias=bias)
+    if kernel is None:
+        kernel = RBFKernel(ard_num_dims=x.shape[-1], lengthscale_constraint=Positive(torch.exp, torch.log))
+    points = x if centers is None else new_inputs(centers, x, names)
+    result = RVMKernel(kernel, points, bias=bias, variance=variance)
+    if result.batch_shape:
+        raise ValueError("The kernel has a batch shape. Build a model for each.")
+    return result
+
+
+def _refuse_standard_errors() -> NoReturn:
+    raise ValueError("A relevance vector classifier has no standard errors. The model is fitted.")

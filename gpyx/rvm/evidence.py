@@ -1,0 +1,201 @@
+"""The evidence of a few columns under Gaussian noise, and its maximum over their prior variances.
+
+The rows enter only through sums, so nothing here depends on their number. The noise of a row is a common
+factor `noise` over the row's weight, and the prior variance of a weight is `noise * ratio`. In these units
+the factor has a closed form, and B = I + sqrt(ratio) G sqrt(ratio) ignores the units of the columns.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, log
+
+import torch
+from torch import Tensor
+
+EPSILON = torch.finfo(torch.float64).eps
+
+D=[.02,5,4,4]
+MAX_SIGNAL = 1e12
+"""The largest diagonal entry of B. Beyond it the identity, which is the prior, would be lost to rounding."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What the evidence needs of the targets t, apart from the columns. W holds the rows' weights."""
+
+    square: float  # t' W t
+    num_rows: int
+    min_noise: float
+    max_noise: float = inf
+    constant: float = 0.0  # (log|W| - n log(2 pi)) / 2
+
+
+class ActiveSet:
+    """The posterior and the evidence at given prior variances, in float64. Cost: O(r^3).
+
+    Args:
+        index: `(r,)`, the columns' numbers among the candidates.
+        ratio: `(r,)`, positive.
+        gram: `(r, r)`, G = Phi' W Phi.
+        projection: `(r,)`, Phi' W t.
+    """
+
+    def __init__(
+        self, index: Tensor, ratio: Tensor, gram: Tensor, projection: Tensor, targets: Targets
+    ) -> None:
+        self.index, self.gram, self.projection, self.targets = index, gram, projection, targets
+        self.max_ratio = MAX_SIGNAL / gram.diagonal()
+        self.ratio = ratio.minimum(self.max_ratio)
+        self.spread = self.ratio.sqrt()
+        matrix = torch.outer(self.spread, self.spread).mul_(gram)
+        matrix.diagonal().add_(1)
+        self.factor, info = torch.linalg.cholesky_ex(matrix)
+        self.whitened = torch.linalg.solve_triangular(
+            self.factor, (self.spread * projection).unsqueeze(-1), upper=False
+        )[:, 0]
+        sums = [self.whitened @ self.whitened, self.factor.diagonal().log().sum(), matrix.trace(), info]
+        explained, half_logdet, signal, failed = torch.stack(sums).tolist()
+        n, misfit = targets.num_rows, targets.square - explained
+        self.noise = min(max(misfit / n, targets.min_noise), targets.max_noise)
+        value = targets.constant - (n * log(self.noise) + misfit / self.noise) / 2 - half_logdet
+        self.is_valid = not failed
+        self.log_evidence = value if self.is_valid else -inf
+        self.rounding = 4 * EPSILON * (signal + abs(targets.square) / self.noise)
+        """Differences of the evidence below this mean nothing."""
+
+    def __len__(self) -> int:
+        return self.index.shape[0]
+
+    @cached_property
+    def standardised(self) -> Tensor:
+        """The posterior mean of the weights, over `spread`."""
+        return self.whitened @ self.inverse_factor
+
+    @property
+    def weights(self) -> Tensor:
+        """The posterior mean."""
+        return self.standardised * self.spread
+
+    @cached_property
+    def inverse_factor(self) -> Tensor:
+        """inv(L), for B = L L'."""
+        return _invert_lower(self.factor)
+
+    @cached_property
+    def determination(self) -> Tensor:
+        """I - inv(B). Its diagonal is MacKay's gamma: how far the data, and not the prior, fix a weight."""
+        matrix = (self.inverse_factor.mT @ self.inverse_factor).neg_()
+        matrix.diagonal().add_(1).clamp_min_(EPSILON)
+        return matrix
+
+    @cached_property
+    def pull(self) -> Tensor:
+        """alpha m^2 / gamma, which is 1 at a stationary point and above 1 where a variance should grow."""
+        pull = self.standardised.square().div_(self.determination.diagonal()).div_(self.noise)
+        return pull.masked_fill_((self.ratio >= self.max_ratio) & (pull > 1), 1.0)
+
+    @cached_property
+    def single_gains(self) -> Tensor:
+        """What each column would gain by its best re-estimation or deletion, the others staying put."""
+        reachable = self.pull.maximum(1 - self.determination.diagonal()).clamp_min_(EPSILON)
+        return (self.pull - self.pull / reachable - reachable.log()) / 2
+
+    @property
+    def variances(self) -> Tensor:
+        """The prior variances, 1 / alpha."""
+        return self.ratio * self.noise
+
+    @property
+    def covariance_root(self) -> Tensor:
+        """R such that R R' is the posterior covariance."""
+        return self.inverse_factor.mT * self.variances.sqrt().unsqueeze(-1)
+
+    def is_settled(self, tolerance: float) -> bool:
+        """Whether no single column has `tolerance` nats left to gain."""
+        return not len(self) or self.single_gains.max().item() < max(tolerance, self.rounding)
+
+    def with_ratio(self, ratio: Tensor, targets: Targets | None = None) -> "ActiveSet":
+        """The same columns at other variances, less those whose variance is not positive."""
+        kept, targets = (ratio > 0).nonzero()[:, 0], targets or self.targets
+        if kept.shape[0] == len(self):
+            return ActiveSet(self.index, ratio, self.gram, self.projection, targets)
+        gram = self.gram.index_select(0, kept).index_select(1, kept)
+        return ActiveSet(self.index[kept], ratio[kept], gram, self.projection[kept], targets)
+
+
+def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> tuple[ActiveSet, bool]:
+    """Re-estimate and delete columns together, until no single one has `tolerance` nats left to gain.
+
+    Returns:
+        The new set, whose evidence is no lower, and whether it met the tolerance.
+    """
+    damping = D[0]
+    for _ in range(max_steps):
+        if active.is_settled(tolerance):
+            return active, True
+        curvature = _curvature(active)
+        while damping < 1e3:
+            ratio = _newton_step(active, curvature, damping)
+            if ratio is not None:
+                trial = active.with_ratio(ratio)
+                if trial.log_evidence > active.log_evidence:
+                    damping /= D[3]
+                    break
+            damping = max(D[1] * damping, 0.01)
+        else:
+            trial, damping = active.with_ratio(_best_single_step(active)), 1.0
+            if trial.log_evidence <= active.log_evidence:
+                # In exact arithmetic that step cannot fail, so only rounding is left.
+                return active, True
+        active = trial
+    return active, False
+
+
+def _curvature(active: ActiveSet) -> Tensor:
+    """Minus twice the Hessian by the steps gamma * d(ratio) / ratio, with every pull set to 1.
+
+    This is the true Hessian at a stationary point, so convergence is quadratic. Far from one it is better
+    than the true Hessian: for a column that is independent of the others, the step is exact.
+    """
+    scales = active.determination.diagonal().rsqrt().copysign_(active.standardised)
+    # Single precision is enough for a direction, since the evidence judges every step.
+    correlation = (active.determination * scales).mul_(scales.unsqueeze(-1)).float()
+    return (2 - correlation).mul_(correlation)
+
+
+def _newton_step(active: ActiveSet, curvature: Tensor, damping: float) -> Tensor | None:
+    """The new ratios, with zero for deleted columns, or None if the damping is too weak."""
+    gamma, slope = active.determination.diagonal().float(), (active.pull - 1).float()
+    matrix = curvature.clone()
+    diagonal = matrix.diagonal().add_(damping)
+    is_deleted = torch.zeros_like(gamma, dtype=torch.bool)
+    for _ in range(D[2]):
+        factor, info = torch.linalg.cholesky_ex(matrix)
+        if info.item():
+            return None
+        step = torch.cholesky_solve(slope.unsqueeze(-1), factor)[:, 0] / gamma
+        is_deleted |= (crossed := (step <= -1) & ~is_deleted)
+        if not crossed.any():
+            break
+        # A stiff spring holds these at zero variance while the others adjust.
+        diagonal.masked_fill_(crossed, 1e12)
+        slope = torch.where(crossed, -1e12 * gamma, slope)
+    return (active.ratio * (1 + step)).masked_fill_(is_deleted, 0.0)
+
+
+def _best_single_step(active: ActiveSet) -> Tensor:
+    growth = 1 + (active.pull - 1) / active.determination.diagonal()
+    is_best = torch.arange(len(active), device=growth.device) == active.single_gains.argmax()
+    return torch.where(is_best, active.ratio * growth, active.ratio)
+
+
+def _invert_lower(factor: Tensor) -> Tensor:
+    """By halves, which skips the zeros that a solve against the identity would work through."""
+    half = len(factor) // 2
+    if half < 48:
+        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
+    first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])
+    result = torch.block_diag(first, last)
+    result[half:, :half] = (last @ factor[half:, :half] @ first).neg_()
+    return result

@@ -1,0 +1,74 @@
+"""Predictions from the relevance vectors alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gpyx.core.cross import row_chunks
+from gpyx.core.low_rank import identity_like, jittered_cholesky
+from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.rvm.novelty import Novelty
+from gpyx.rvm.problems import least_noise
+
+
+@dataclass(frozen=True)
+class WeightPosterior:
+    """A normal distribution of r weights, in float64.
+
+    Attributes:
+        basis: Maps inputs `(*batch, t, d)` to columns `(*batch, r, t)`.
+        mean: `(*batch, r, k)`, for k sets of targets.
+        root: `(*batch, r, r)`; the covariance is `root @ root.mT`.
+        novelty: None for the textbook variance.
+        targets: The mean and the variance, each `(*batch, 1)`, of the first set of targets.
+    """
+
+    basis: Callable[[Tensor], Tensor]
+    mean: Tensor
+    root: Tensor
+    novelty: Novelty | None
+    targets: tuple[Tensor, Tensor]
+
+    def predict(self, x: Tensor) -> tuple[Tensor, FICLinearOperator]:
+        """The means, `(*batch, t, k)`, and the latent covariance. Cost: O(t r^2)."""
+        columns = self.basis(x).mT
+        means = columns @ self.mean
+        remote = remote_variance(self.novelty, x, means[..., 0], *self.targets)
+        return means.to(x.dtype), FICLinearOperator((columns @ self.root).to(x.dtype), remote.to(x.dtype))
+
+
+def remote_variance(
+    novelty: Novelty | None, x: Tensor, prediction: Tensor, mean: Tensor, variance: Tensor
+) -> Tensor:
+    """Far from the data, the function is taken to have the mean and variance that it has among them."""
+    if novelty is None:
+        return torch.zeros_like(prediction)
+    return novelty(x) * (variance + (prediction - mean).square())
+
+
+def regression_posterior(
+    basis: Callable[[Tensor], Tensor],
+    spread: Tensor,
+    x: Tensor,
+    noise: Tensor,
+    targets: Tensor,
+    novelty: Novelty | None,
+) -> WeightPosterior:
+    """Condition weights with prior deviations `spread`, `(*batch, r)`, on `targets`, `(*batch, n, k)`.
+
+    Differentiable. Cost: O(n r^2), a chunk of rows at a time.
+    """
+    targets, spread = targets.double(), spread.unsqueeze(-1)
+    deviations = noise.double().maximum(least_noise(targets)).sqrt().unsqueeze(-2)
+    precision, projection = identity_like(spread.mT), spread.new_zeros(())
+    for rows in row_chunks(x.shape[-2], spread.shape[-2], x.device):
+        block = basis(x[..., rows, :]) * spread / deviations[..., rows]
+        precision = precision + block @ block.mT
+        projection = projection + (block / deviations[..., rows]) @ targets[..., rows, :]
+    factor = jittered_cholesky(precision)[0]
+    root = spread * torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True)
+    mean = spread * torch.cholesky_solve(projection, factor)
+    variance, centre = torch.var_mean(targets[..., 0], -1, correction=0, keepdim=True)
+    return WeightPosterior(basis, mean, root, novelty, (centre, variance))

@@ -1,0 +1,22 @@
+"""The fixed-point update of MacKay (1992) and Tipping (2001)."""
+
+from dataclasses import replace
+
+from gpyx.rvm.evidence import ActiveSet
+
+MIN_GAMMA = 1e-5
+"""A column that the data determine less than this is pruned, once the evidence is higher without it."""
+
+
+def reestimate(active: ActiveSet, noise_bounds: tuple[float, float]) -> ActiveSet:
+    """Update every precision and the noise once, from a set whose noise is fixed. Cost: O(r^3)."""
+    if not active.is_valid:
+        raise ValueError("The prior variances are too large for the noise. Start from larger precisions.")
+    targets, weights, gamma = active.targets, active.weights, active.determination.diagonal()
+    noise, (lower, upper) = active.noise, noise_bounds
+    if lower < upper:
+        misfit = targets.square + (weights @ (active.gram @ weights - 2 * active.projection)).item()
+        noise = min(max(misfit / max(targets.num_rows - gamma.sum().item(), 1e-6), lower), upper)
+    is_pruned = (gamma < MIN_GAMMA) & (active.pull < 1 - gamma)
+    ratio = (weights.square() / (gamma * noise)).masked_fill_(is_pruned, 0.0)
+    return active.with_ratio(ratio, replace(targets, min_noise=noise, max_noise=noise))
