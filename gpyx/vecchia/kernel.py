@@ -52,11 +52,12 @@ class VecchiaKernel(ApproximationKernel):
         variant: str = "response",
         num_prediction_neighbors: int | None = None,
         active_dims: Any = None,
+        **neighbor_options: Any,
     ) -> None:
         super().__init__(base_kernel, active_dims=active_dims)
         require_choice(variant, "variant", VARIANTS)
         self.variant = variant
-        self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors))
+        self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         if num_prediction_neighbors is not None:
             num_prediction_neighbors = max(
                 1, checked_count(num_prediction_neighbors, "num_prediction_neighbors")
