@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gpyx.core.profiles import evaluate_profile
 from gpyx.core.structure import StationaryTerm, metric_coordinates, stationary_terms
+from gpyx.vecchia.search import PointSet
 
 PairFunction = Callable[[Tensor, Tensor], Tensor]
 
@@ -33,6 +34,10 @@ class MemberKernel:
     def metric(self, x: Tensor) -> Tensor:
         """As `metric_coordinates`, detached."""
         return self._pick(metric_coordinates(self.kernel, x.detach()), 2)
+
+    def point_set(self, x: Tensor) -> PointSet:
+        """The rows of `x`, ready for searches in the kernel's metric."""
+        return PointSet(self.metric(x))
 
     def terms(self, x: Tensor) -> list[StationaryTerm] | None:
         """As `stationary_terms`, in float64."""

@@ -55,7 +55,7 @@ class _Record:
     def __init__(self, rule: GraphRule, kernel: MemberKernel, x: Tensor) -> None:
         self.x = x.detach().clone()
         plain = select_active_dims(kernel.kernel, self.x)
-        points = PointSet(kernel.metric(x) if rule.follows_metric else plain.double())
+        points = kernel.point_set(x) if rule.follows_metric else PointSet(plain.double())
         self.plan = Plan.from_graph(rule.build(points), points.spatial_order)
         pattern = self.plan.pattern
         draws = torch.from_numpy(np.random.default_rng(0).integers(len(x), size=(2, _PROBE_ROWS)))

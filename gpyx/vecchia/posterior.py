@@ -159,7 +159,7 @@ class ResponsePosterior:
         """The training points in the kernel's metric, and `new_x` about the same centre."""
         kernel, x, _, _ = self._data[number]
         if number not in self._points:
-            self._points[number] = (PointSet(kernel.metric(x)), x[:1].detach())
+            self._points[number] = (kernel.point_set(x), x[:1].detach())
         points, anchor = self._points[number]
         coordinates = kernel.metric(torch.cat([anchor, new_x.detach()]))
         return points, coordinates[1:] - coordinates[0] + points.points[0]
