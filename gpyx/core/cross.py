@@ -5,7 +5,7 @@ called on each chunk and differentiated by autograd. Both work in float64, whate
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import e, log2, prod
 from typing import Any, NamedTuple
 
@@ -17,8 +17,9 @@ from torch.autograd.function import once_differentiable
 
 from gpyx.core.profiles import MATERN_12, MATERN_32, MATERN_52, RBF
 from gpyx.core.structure import StationaryTerm, stationary_terms
+from gpyx.core.workers import Result, share_chunks
 
-CPU_CHUNK_ENTRIES = 2**19
+CPU_CHUNK_ENTRIES = 2**18
 """Few enough that the arrays of one chunk stay in the cache."""
 GPU_CHUNK_ENTRIES = 2**25
 """Enough that launching a GPU kernel takes less time than running it."""
@@ -67,6 +68,17 @@ class CrossKernel(ABC):
     def chunks(self) -> list[slice]:
         return row_chunks(self.shape[-1], prod(self.shape[:-1]), self.inputs[0].device)
 
+    def map_chunks(self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+        """Call `work` on shares of `chunks`, at once if that is safe and faster."""
+        return [work(self.chunks())]
+
+    def map_chunks_backward(
+        self, work: Callable[[Iterable[slice], Totals], Result]
+    ) -> tuple[list[Result], Totals]:
+        """`map_chunks` for work that pulls back into its second argument. Also returns the gradients."""
+        totals = self.zero_gradients()
+        return [work(self.chunks(), totals)], totals
+
     def zero_gradients(self) -> list[Tensor | None]:
         """Zeros for each of `inputs` that requires a gradient, and None for the others."""
         return [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in self.inputs]
@@ -101,18 +113,23 @@ class _Evaluate(torch.autograd.Function):
             return block.values, block.diagonal.clone()
         values = inputs[0].new_empty(cross.shape)
         diagonal = values.new_empty(*cross.shape[:-2], cross.shape[-1])
-        for rows in chunks:
-            values[..., rows], diagonal[..., rows], _ = cross.block(rows)
+
+        def fill(share: Iterable[slice]) -> None:
+            for rows in share:
+                values[..., rows], diagonal[..., rows], _ = cross.block(rows)
+
+        cross.map_chunks(fill)
         return values, diagonal
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_values: Tensor, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
-        totals = ctx.cross.zero_gradients()
-        for rows in ctx.cross.chunks():
-            block = ctx.cross.block(rows, differentiable=True)
-            block.pull_back(by_values[..., rows], by_diagonal[..., rows], totals)
-        return None, *totals
+        def pull_back(share: Iterable[slice], totals: Totals) -> None:
+            for rows in share:
+                block = ctx.cross.block(rows, differentiable=True)
+                block.pull_back(by_values[..., rows], by_diagonal[..., rows], totals)
+
+        return None, *ctx.cross.map_chunks_backward(pull_back)[1]
 
 
 # Coordinates are stretched so that each profile is a plain function of the distance.
@@ -153,7 +170,7 @@ def _augmented(points: Tensor) -> Tensor:
 
 
 class _Stationary(CrossKernel):
-    """`inputs` holds the coordinates, centres first, and the variance of each term in turn."""
+    """`inputs` holds the coordinates of the rows and of the centres, and the variance, of each term."""
 
     def __init__(self, terms: list[StationaryTerm], num_centres: int) -> None:
         shapes = [shape for term in terms for shape in (term.coordinates.shape[:-2], term.variance.shape)]
@@ -163,13 +180,32 @@ class _Stationary(CrossKernel):
         for profile, coordinates, variance in terms:
             coordinates = coordinates.expand(*batch_shape, -1, -1)
             variance = variance.double().expand(batch_shape)
-            self.inputs += (coordinates, variance)
+            centres, rows = coordinates.split(self.shape[-2:], -2)
+            self.inputs += (rows, centres, variance)
             # About the centres, so that one far row cannot cost the others their digits.
             origin = coordinates.detach()[..., : max(num_centres, 1), :].mean(-2, keepdim=True)
             points = _augmented((coordinates.detach() - origin).mul_(_STRETCH[profile]))
-            self._terms.append(
-                (profile, *points.split(self.shape[-2:], -2), variance.detach()[..., None, None])
-            )
+            z, x = points.split(self.shape[-2:], -2)
+            self._terms.append((profile, z, x, variance.detach()[..., None, None]))
+
+    def map_chunks(self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+        return share_chunks(work, self.chunks()) if self.inputs[0].is_cpu else super().map_chunks(work)
+
+    def map_chunks_backward(
+        self, work: Callable[[Iterable[slice], Totals], Result]
+    ) -> tuple[list[Result], Totals]:
+        totals = self.zero_gradients()
+        # Threads write to different rows, but each needs its own sums over rows.
+        sums = {index: total for index, total in enumerate(totals) if index % 3 and total is not None}
+
+        def work_privately(share: Iterable[slice]) -> tuple[Result, dict[int, Tensor]]:
+            own = {index: torch.zeros_like(total) for index, total in sums.items()}
+            return work(share, [own.get(index, total) for index, total in enumerate(totals)]), own
+
+        outcomes = self.map_chunks(work_privately)
+        for index, total in sums.items():
+            total += sum(own[index] for _, own in outcomes)
+        return [result for result, _ in outcomes], totals
 
     def block(self, rows: slice, *, differentiable: bool = False) -> Block:
         profiles = [_profile(profile, z, x[..., rows, :]) for profile, z, x, _ in self._terms]
@@ -182,19 +218,17 @@ class _Stationary(CrossKernel):
 
         def pull_back(by_values: Tensor, by_diagonal: Tensor | None, totals: Totals) -> None:
             for index, (profile, z, x, variance) in enumerate(self._terms):
-                by_points, by_variance = totals[2 * index : 2 * index + 2]
+                by_x, by_z, by_variance = totals[3 * index : 3 * index + 3]
                 correlation, slope = profiles[index]
+                weights, chunk = slope.mul_(by_values), x[..., rows, :]
                 if by_variance is not None:
-                    by_variance += (correlation * by_values).sum((-2, -1))
+                    by_variance += (weights if profile == RBF else correlation.mul_(by_values)).sum((-2, -1))
                     by_variance += 0.0 if by_diagonal is None else by_diagonal.sum(-1)
-                if by_points is not None:
-                    weights, chunk = slope.mul_(by_values), x[..., rows, :]
+                if by_x is not None and by_z is not None:
                     factor = variance * (2 * _SLOPE[profile] * _STRETCH[profile])
-                    by_z, by_x = by_points.split(self.shape[-2:], -2)
                     by_z.addcmul_(_weighted_differences(z, weights @ chunk[..., 1:]), factor)
-                    by_x[..., rows, :].addcmul_(
-                        _weighted_differences(chunk, (z[..., 1:].mT @ weights).mT), factor
-                    )
+                    sums = (z[..., 1:].mT @ weights).mT
+                    by_x[..., rows, :].addcmul_(_weighted_differences(chunk, sums), factor)
 
         return Block(values, diagonal, pull_back)
 

@@ -1,14 +1,27 @@
-"""Products that skip the half of a matrix that is zero or mirrored.
+"""Matrix products that skip the half of a matrix that is zero or mirrored. Nothing here is differentiable.
 
 Torch exposes neither `trmm` nor `syrk`. General products over narrow bands come within a tenth of their
-speed, on any device and in batches. Nothing here is differentiable.
+speed, on any device and in batches. A single thread with AVX-512 takes `tiled_product` instead.
 """
 
+import torch
 from torch import Tensor
+
+from gpyx.core import tiled_product
+
+MIN_COMPILED_MULTIPLICATIONS = 2**24
+"""Smaller products would not repay the time it takes to load the compiled code."""
+
+
+def full_product(left: Tensor, matrix: Tensor) -> Tensor:
+    """`left @ matrix`, for `(*batch, u, u)` and `(*batch, u, c)`."""
+    return _compiled(left, matrix, tiled_product.FULL) if _suits_compiled(left, matrix) else left @ matrix
 
 
 def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
-    """`lower @ matrix`, for a lower triangle `(*batch, u, u)` and `(*batch, u, c)`."""
+    """`full_product` for a lower triangle."""
+    if _suits_compiled(lower, matrix):
+        return _compiled(lower, matrix, tiled_product.LOWER_LEFT)
     first, *others = _bands(matrix)
     result = lower[..., first] @ matrix[..., first, :]
     for band in others:
@@ -17,7 +30,9 @@ def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
 
 
 def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
-    """`upper @ matrix`, for an upper triangle `(*batch, u, u)` and `(*batch, u, c)`."""
+    """`full_product` for an upper triangle."""
+    if _suits_compiled(upper, matrix):
+        return _compiled(upper, matrix, tiled_product.UPPER_LEFT)
     *others, last = _bands(matrix)
     result = upper[..., last] @ matrix[..., last, :]
     for band in others:
@@ -27,6 +42,10 @@ def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
 
 def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right.mT`, which must be symmetric, to the lower triangle of `total`; see `mirrored`."""
+    if _suits_compiled(total, left) and left.shape == right.shape and total.is_contiguous():
+        arrays = (tensor.detach().contiguous().numpy() for tensor in (left, right, total))
+        tiled_product.multiply(*arrays, tiled_product.LOWER_RESULT)
+        return
     for band in _bands(left):
         _add_product(total[..., band, : band.stop], left[..., band, :], right[..., : band.stop, :].mT)
 
@@ -34,6 +53,24 @@ def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 def mirrored(total: Tensor) -> Tensor:
     """The symmetric matrix that has the lower triangle of `total`."""
     return total.tril() + total.tril(-1).mT
+
+
+def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
+    return (
+        matrix.dim() == 2
+        and square.shape == (len(matrix), len(matrix))
+        and len(matrix) * matrix.numel() >= MIN_COMPILED_MULTIPLICATIONS
+        and matrix.device.type == "cpu"
+        and square.dtype == matrix.dtype == torch.float64
+        and torch.get_num_threads() == 1
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+def _compiled(square: Tensor, matrix: Tensor, shape: int) -> Tensor:
+    result = matrix.new_empty(matrix.shape)
+    tiled_product.multiply(*(part.detach().contiguous().numpy() for part in (square, matrix, result)), shape)
+    return result
 
 
 def _bands(matrix: Tensor) -> list[slice]:

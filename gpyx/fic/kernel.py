@@ -9,6 +9,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_choice, require_finite, require_small
+from gpyx.core.structure import select_active_dims
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.prediction import FICPosterior, FICPredictionStrategy
@@ -61,6 +62,12 @@ class FICKernel(ApproximationKernel):
             self.inducing_points = torch.nn.Parameter(points)
         else:
             self.register_buffer("inducing_points", points)
+
+    def unexplained_variance(self, x: Tensor) -> Tensor:
+        """diag(K - Q) at `(*batch, n, d)`. Where it is well below the noise, more points would not help."""
+        prior = Prior(self.base_kernel, self.inducing_points, x.new_ones(()), "fic")
+        chunks = prior.chunks(select_active_dims(self, x))
+        return torch.cat([prior.parts(chunk, training=True)[1] for chunk in chunks], -1).to(x.dtype)
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
         noise = noise.to(torch.promote_types(x.dtype, noise.dtype))

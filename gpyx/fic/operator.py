@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gpyx.core.checks import require_small
 from gpyx.core.low_rank_operator import FICLinearOperator
-from gpyx.core.operator import StructuredLinearOperator
 from gpyx.fic.process import Prior
 
 
@@ -41,7 +40,7 @@ class StreamedFICLinearOperator(FICLinearOperator):
     """
 
     def __init__(self, x: Tensor, noise: Tensor, *, source: Source) -> None:
-        StructuredLinearOperator.__init__(self, x, noise, source=source)
+        LinearOperator.__init__(self, x, noise, source=source)
         self._x, self._noise, self._source = x, noise, source
 
     @property

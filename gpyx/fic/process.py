@@ -50,7 +50,7 @@ class Prior:
         noise = noise.double() / self.scale.unsqueeze(-1)
         if (noise < self._safe_noise).any():
             message = "The noise is very small beside the kernel's variance, so a relative jitter was added."
-            warnings.warn(message, NumericalWarning, stacklevel=2)
+            warnings.warn(message, NumericalWarning, stacklevel=1)
         cross = cross_kernel(self.kernel, self.inducing_points, x)
         batch_shape = torch.broadcast_shapes(cross.shape[:-2], noise.shape[:-1])
         require_small((*batch_shape, self.rank, self.rank), "This batch of models", "Use smaller batches.")

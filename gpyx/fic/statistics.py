@@ -5,17 +5,15 @@ w = k(x, x) - v'v, and the independent variance d = noise + w under FIC, or d = 
 The forward pass takes one matrix product of n u^2 multiplications, and the backward pass two and a half.
 """
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gpyx.core.cross import Block, CrossKernel
-from gpyx.core.triangular import add_symmetric_product, lower_product, mirrored, upper_product
-
-MAX_KEPT_ENTRIES = 2**25
-"""The most features that wait for the backward pass (256 MiB). The others are computed again."""
+from gpyx.core.cross import Block, CrossKernel, Totals
+from gpyx.core.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
 
 
 class Statistics(NamedTuple):
@@ -43,24 +41,19 @@ def row_statistics(
     noise = noise.expand(*torch.broadcast_shapes(noise.shape[:-1], cross.shape[:-2]), -1)
     columns = columns.expand(*torch.broadcast_shapes(noise.shape[:-1], columns.shape[:-2]), -1, -1)
     tensors = (factor, noise, columns, *cross.inputs)
-    will_differentiate = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    budget = MAX_KEPT_ENTRIES if will_differentiate else 0
-    return Statistics(*_RowStatistics.apply(cross, whitener.detach(), approximation, budget, *tensors))
+    return Statistics(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, *tensors))
 
 
-class _Rows(NamedTuple):
-    features: Tensor  # (*batch, u, c)
-    unexplained: Tensor  # (*batch, c)
-    precision: Tensor  # 1 / d, (*batch, c)
-
-
-def _rows(block: Block, whitener: Tensor, noise: Tensor, approximation: str) -> _Rows:
+def _rows(block: Block, whitener: Tensor, noise: Tensor, approximation: str) -> tuple[Tensor, Tensor, Tensor]:
+    """v, `(*batch, u, c)`, and w and 1 / d, `(*batch, c)`. The block's values are used up."""
     features = lower_product(whitener, block.values)
     explained = torch.mul(features, features, out=block.values).sum(-2)
     unexplained = (block.diagonal - explained).clamp_min_(0)
-    return _Rows(
-        features, unexplained, (noise + unexplained if approximation == "fic" else noise).reciprocal()
-    )
+    return features, unexplained, (noise + unexplained if approximation == "fic" else noise).reciprocal()
+
+
+def _total(shares: Sequence[Tensor]) -> Tensor:
+    return sum(shares[1:], shares[0])
 
 
 class _RowStatistics(torch.autograd.Function):
@@ -70,30 +63,34 @@ class _RowStatistics(torch.autograd.Function):
         cross: CrossKernel,
         whitener: Tensor,
         approximation: str,
-        budget: int,
         factor: Tensor,
         noise: Tensor,
         columns: Tensor,
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         u, k = cross.shape[-2], columns.shape[-1]
-        lower, penalty = noise.new_zeros(*noise.shape[:-1], u, u), noise.new_zeros(noise.shape[:-1])
-        mixed, targets = (columns.new_zeros(*columns.shape[:-2], size, k) for size in (u, k))
-        kept = {}
-        for chunk in cross.chunks():
-            rows = _rows(cross.block(chunk), whitener, noise[..., chunk], approximation)
-            add_symmetric_product(lower, rows.features * rows.precision.unsqueeze(-2), rows.features)
-            weighted = columns[..., chunk, :] * rows.precision.unsqueeze(-1)
-            mixed += torch.einsum("...uc,...ck->...uk", rows.features, weighted)
-            targets += weighted.mT @ columns[..., chunk, :]
-            penalty -= rows.precision.log().sum(-1)
-            if approximation == "variational":
-                penalty += (rows.unexplained * rows.precision).sum(-1)
-            budget -= rows.features.numel()
-            if budget > 0:
-                kept[chunk.start] = rows
+
+        def add_up(chunks: Iterable[slice]) -> tuple[Tensor, ...]:
+            lower, penalty = noise.new_zeros(*noise.shape[:-1], u, u), noise.new_zeros(noise.shape[:-1])
+            mixed, targets = (columns.new_zeros(*columns.shape[:-2], size, k) for size in (u, k))
+            for chunk in chunks:
+                v, unexplained, precision = _rows(
+                    cross.block(chunk), whitener, noise[..., chunk], approximation
+                )
+                add_symmetric_product(lower, v * precision.unsqueeze(-2), v)
+                weighted = columns[..., chunk, :] * precision.unsqueeze(-1)
+                mixed += (
+                    v @ weighted if weighted.dim() == 2 else torch.einsum("...uc,...ck->...uk", v, weighted)
+                )
+                targets += weighted.mT @ columns[..., chunk, :]
+                penalty -= precision.log().sum(-1)
+                if approximation == "variational":
+                    penalty += (unexplained * precision).sum(-1)
+            return lower, mixed, targets, penalty
+
+        lower, mixed, targets, penalty = map(_total, zip(*cross.map_chunks(add_up), strict=True))
         features = mirrored(lower)
-        ctx.cross, ctx.approximation, ctx.kept = cross, approximation, kept
+        ctx.cross, ctx.approximation = cross, approximation
         ctx.save_for_backward(whitener, noise, columns, features, mixed)
         return features, mixed, targets, penalty
 
@@ -104,43 +101,49 @@ class _RowStatistics(torch.autograd.Function):
     ) -> tuple[Tensor | None, ...]:
         whitener, noise, columns, features, mixed = ctx.saved_tensors
         cross, approximation = ctx.cross, ctx.approximation
-        by_features, by_targets = by_features + by_features.mT, by_targets + by_targets.mT
+        by_features, by_targets = (by_features + by_features.mT).contiguous(), by_targets + by_targets.mT
         by_penalty = by_penalty.unsqueeze(-1)
         by_noise, by_columns = noise.new_empty(noise.shape), columns.new_empty(columns.shape)
-        totals = cross.zero_gradients()
-        # Sums v v' times the derivative by w, the one part of the gradient by L that needs the rows.
-        lower = noise.new_zeros(*cross.shape[:-1], cross.shape[-2])
-        for chunk in cross.chunks():
-            block = cross.block(chunk, differentiable=True)
-            rows = ctx.kept.pop(chunk.start, None) or _rows(block, whitener, noise[..., chunk], approximation)
-            v, y, precision = rows.features, columns[..., chunk, :], rows.precision
+        transposed = whitener.mT.contiguous()
 
-            # The derivatives by v and by y, each still times d.
-            by_v = by_features @ v
-            if by_v.dim() == y.dim() == 2:
-                by_v.addmm_(by_mixed, y.mT)
-            else:
-                by_v += (by_mixed @ y.mT).sum_to_size(by_v.shape)
-            by_y = (by_mixed.mT @ v).mT + y @ by_targets
-            by_columns[..., chunk, :] = by_y * precision.unsqueeze(-1)
+        def pull_back(chunks: Iterable[slice], totals: Totals) -> Tensor:
+            """Returns the sum of v v' times the derivative by w, which the gradient by L needs."""
+            lower = noise.new_zeros(*cross.shape[:-1], cross.shape[-2])
+            for chunk in chunks:
+                block = cross.block(chunk, differentiable=True)
+                v, unexplained, precision = _rows(block, whitener, noise[..., chunk], approximation)
+                y = columns[..., chunk, :]
 
-            # The sums are quadratic in (v, y), so Euler's identity gives their derivative by 1 / d.
-            by_precision = ((v * by_v).sum(-2) + (y * by_y).sum(-1).sum_to_size(precision.shape)) / 2
-            if approximation == "variational":
-                by_precision += by_penalty * rows.unexplained
-            by_noise[..., chunk] = by_variance = precision * (by_penalty - precision * by_precision)
+                # The derivatives by v and by y, each still times d.
+                by_v = full_product(by_features, v)
+                if by_v.dim() == y.dim() == 2:
+                    by_v.addmm_(by_mixed, y.mT)
+                else:
+                    by_v += (by_mixed @ y.mT).sum_to_size(by_v.shape)
+                by_y = (by_mixed.mT @ v).mT + y @ by_targets
+                by_columns[..., chunk, :] = by_y * precision.unsqueeze(-1)
 
-            by_v = by_v.mul_(precision.unsqueeze(-2)).sum_to_size(v.shape)
-            by_unexplained = None
-            if approximation != "sr":
-                by_unexplained = by_variance if approximation == "fic" else by_penalty * precision
-                by_unexplained = by_unexplained.sum_to_size(rows.unexplained.shape)
-                weighted = torch.mul(v, by_unexplained.unsqueeze(-2), out=block.values)
-                add_symmetric_product(lower, weighted, v)
-                by_v.sub_(weighted, alpha=2)
-            block.pull_back(upper_product(whitener.mT, by_v), by_unexplained, totals)
+                # The sums are quadratic in (v, y), so Euler's identity gives the derivative by 1 / d.
+                products = torch.mul(v, by_v, out=block.values) if by_v.shape == v.shape else v * by_v
+                by_precision = (products.sum(-2) + (y * by_y).sum(-1).sum_to_size(precision.shape)) / 2
+                if approximation == "variational":
+                    by_precision += by_penalty * unexplained
+                by_noise[..., chunk] = by_variance = precision * (by_penalty - precision * by_precision)
 
-        outer = (by_features @ features).sum_to_size(lower.shape) - 2 * mirrored(lower)
+                by_v = by_v.mul_(precision.unsqueeze(-2)).sum_to_size(v.shape)
+                by_unexplained = None
+                if approximation != "sr":
+                    by_unexplained = by_variance if approximation == "fic" else by_penalty * precision
+                    by_unexplained = by_unexplained.sum_to_size(unexplained.shape)
+                    weighted = torch.mul(v, by_unexplained.unsqueeze(-2), out=block.values)
+                    add_symmetric_product(lower, weighted, v)
+                    by_v.sub_(weighted, alpha=2)
+                block.pull_back(upper_product(transposed, by_v), by_unexplained, totals)
+            return lower
+
+        shares, totals = cross.map_chunks_backward(pull_back)
+        lower = _total(shares)
+        outer = full_product(by_features, features).sum_to_size(lower.shape) - 2 * mirrored(lower)
         outer += (by_mixed @ mixed.mT).sum_to_size(lower.shape)
-        by_factor = upper_product(whitener.mT, outer).neg_().tril_().sum_to_size(whitener.shape)
-        return None, None, None, None, by_factor, by_noise, by_columns, *totals
+        by_factor = upper_product(transposed, outer).neg_().tril_().sum_to_size(whitener.shape)
+        return None, None, None, by_factor, by_noise, by_columns, *totals

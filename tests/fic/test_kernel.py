@@ -31,9 +31,7 @@ def own_kernel():
 @pytest.mark.parametrize("approximation", APPROXIMATIONS)
 @pytest.mark.parametrize("make_base", [matern, own_kernel])
 def test_streamed_loss_and_every_gradient_equal_dense(make_base, approximation, device, monkeypatch):
-    # Three chunks, of which one is kept for the backward pass.
     monkeypatch.setattr(cross, "CPU_CHUNK_ENTRIES", 1)
-    monkeypatch.setattr(statistics, "MAX_KEPT_ENTRIES", 2000)
     model = small_model(
         520, base=make_base(), device=device, approximation=approximation, learn_inducing_points=True
     )

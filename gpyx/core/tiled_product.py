@@ -1,0 +1,104 @@
+"""A one-thread float64 matrix product on AVX-512 registers, which can skip a triangle.
+
+Torch's MKL uses half the register width on AMD processors, and offers no triangular product through torch.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
+"""What may be skipped: nothing, the zeros of a triangular left factor, or the upper part of the result."""
+
+# A tile of 6 x 32 sums takes 24 of the 32 registers, and leaves enough for the operands.
+_HEIGHT, _LANES, _VECTORS = 6, 8, 4
+_WIDTH = _LANES * _VECTORS
+
+
+@intrinsic
+def _multiply_tile(
+    typing_context: Any, left: Any, top: Any, panel: Any, start: Any, stop: Any, tile: Any
+) -> Any:
+    """`tile = left[top : top + _HEIGHT, start:stop] @ panel[start:stop]`, the last row repeated."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        left, panel, tile = (
+            context.make_array(signature.args[index])(context, builder, arguments[index])
+            for index in (0, 2, 5)
+        )
+        top, start, stop = (arguments[index] for index in (1, 3, 4))
+        vector, integer = ir.VectorType(ir.DoubleType(), _LANES), top.type
+
+        def vector_at(array: Any, index: Any) -> Any:
+            return builder.gep(builder.bitcast(array.data, vector.as_pointer()), [index], source_etype=vector)
+
+        num_rows, row_length = cgutils.unpack_tuple(builder, left.shape)
+        offsets = []
+        for i in range(_HEIGHT):
+            row = builder.add(top, integer(i))
+            row = builder.select(
+                builder.icmp_signed("<", row, num_rows), row, builder.sub(num_rows, integer(1))
+            )
+            offsets.append(builder.mul(row, row_length))
+        sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(_HEIGHT * _VECTORS)]
+        with cgutils.for_range(builder, stop, start) as loop:
+            first = builder.mul(loop.index, integer(_VECTORS))
+            columns = [
+                builder.load(vector_at(panel, builder.add(first, integer(j))), align=8, typ=vector)
+                for j in range(_VECTORS)
+            ]
+            for i, offset in enumerate(offsets):
+                entry = builder.load(builder.gep(left.data, [builder.add(offset, loop.index)]))
+                entry = builder.insert_element(vector(ir.Undefined), entry, ir.IntType(32)(0))
+                entry = builder.shuffle_vector(entry, entry, ir.VectorType(ir.IntType(32), _LANES)(None))
+                for column, total in zip(columns, sums[i * _VECTORS :], strict=False):
+                    term = builder.fmul(entry, column, flags=("contract",))
+                    builder.store(builder.fadd(builder.load(total), term, flags=("contract",)), total)
+        for index, total in enumerate(sums):
+            builder.store(builder.load(total), vector_at(tile, integer(index)), align=8)
+
+    return types.void(left, types.intp, panel, types.intp, types.intp, tile), generate
+
+
+@numba.njit(cache=True, nogil=True, error_model="numpy")
+def multiply(left: np.ndarray, right: np.ndarray, result: np.ndarray, shape: int) -> None:
+    """Set `result` to `left @ right`; for `LOWER_RESULT`, add `left @ right.T` to its lower triangle.
+
+    Entries just above that triangle change too. All three are C-contiguous float64 matrices, and their
+    shapes are not checked.
+    """
+    depth = left.shape[1]
+    num_rows, num_columns = result.shape
+    memory = np.zeros((depth + _HEIGHT) * _WIDTH + _LANES)
+    aligned = memory[(64 - np.int64(memory.ctypes.data) % 64) % 64 // 8 :]
+    tile, panel = aligned[: _HEIGHT * _WIDTH], aligned[_HEIGHT * _WIDTH :]
+    for column in range(0, num_columns, _WIDTH):
+        width = min(_WIDTH, num_columns - column)
+        # A contiguous copy of these columns stays in the cache while the left factor streams past.
+        for k in range(depth):
+            packed = panel[k * _WIDTH :]
+            if shape == LOWER_RESULT:
+                source = right[column:, k]
+                for j in range(width):
+                    packed[j] = source[j]
+            else:
+                entries = right[k, column:]
+                for j in range(width):
+                    packed[j] = entries[j]
+        for top in range(column if shape == LOWER_RESULT else 0, num_rows, _HEIGHT):
+            start = top if shape == UPPER_LEFT else 0
+            stop = min(top + _HEIGHT, depth) if shape == LOWER_LEFT else depth
+            _multiply_tile(left, top, panel, start, stop, tile)
+            for i in range(min(_HEIGHT, num_rows - top)):
+                target, sums = result[top + i, column:], tile[i * _WIDTH :]
+                if shape == LOWER_RESULT:
+                    for j in range(width):
+                        target[j] += sums[j]
+                else:
+                    for j in range(width):
+                        target[j] = sums[j]
