@@ -217,7 +217,13 @@ class RVM(ReadyModel):
     @torch.no_grad()
     def _posterior(self) -> WeightPosterior | ClassPosterior:
         """Rebuilt when anything that it rests on has changed."""
-        state = [*self.train_inputs, self.train_targets, self.likelihood.noise, *self.parameters(), *self.buffers()]
+        state = [
+            *self.train_inputs,
+            self.train_targets,
+            self.likelihood.noise,
+            *self.parameters(),
+            *self.buffers(),
+        ]
         if self._posterior_cache is None or not _are_equal(self._posterior_cache[0], state):
             kernel, data = self.covar_module, self._observations()
             if self.classes is None:

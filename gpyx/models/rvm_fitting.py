@@ -26,7 +26,12 @@ from gpyx.rvm.sequential import Search
 from gpyx.rvm.solvers import candidates, set_noise
 from gpyx.rvm.tuning import ProfiledEvidence, shared_evidence
 
-R=dict(price=1.0,stages=8,steps=10,min=1.0,verbose=0,tol=.05)
+Start = tuple[Tensor, Tensor] | None
+"""Where a search begins: places in the prior, and their ratios."""
+
+MAX_STAGES = 8
+SMALL = 600
+"""Up to this many rows a search is cheap, and the evidence often has several peaks."""
 SHARED_SIZE = (1500, 200)
 """The most rows and centres of the model with one precision."""
 TUNING_SIZE = (4000, 2000)
@@ -43,10 +48,26 @@ class Limits:
     max_entries: int
 
 
+@dataclass(frozen=True)
+class _Trial:
+    """A kernel, and the columns that a search found for it."""
+
+    position: np.ndarray
+    problem: Problem
+    active: ActiveSet
+
+    @property
+    def score(self) -> float:
+        """The evidence less one nat a vector. Giving every row its own column gains about 0.6 a vector."""
+        return self.active.log_evidence - len(self.active)
+
+
 class Recipe:
     """Fits a model in place. After any interruption it holds a kernel and precisions that belong together."""
 
-    def __init__(self, model: ExactGP, observations: Observations, limits: Limits, optimizer: Optimizer) -> None:
+    def __init__(
+        self, model: ExactGP, observations: Observations, limits: Limits, optimizer: Optimizer
+    ) -> None:
         self._model, self._kernel, self._limits = model, model.covar_module, limits
         self._observations, self._optimizer = observations, optimizer
         self._vector = ParameterVector(self._kernel.base_kernel)
@@ -57,8 +78,7 @@ class Recipe:
         numbers = candidates(self._kernel, self._num_candidates())
         try:
             if learn_kernel and self._vector.parameters:
-                self._start_kernel()
-                start = self._tune_kernel(numbers)
+                start = self._learn_kernel(numbers)
         finally:
             if learn_kernel:
                 self._vector.set(self._kept)
@@ -68,7 +88,8 @@ class Recipe:
         try:
             with torch.inference_mode():
                 converged = search.run(
-                    optimizer.max_steps - optimizer.num_steps, lambda value: optimizer.count_step(value / num_rows)
+                    optimizer.max_steps - optimizer.num_steps,
+                    lambda value: optimizer.count_step(value / num_rows),
                 )
         finally:
             self._write(problem, search.active)
@@ -84,46 +105,75 @@ class Recipe:
             return max(storable, min(STREAMED_CANDIDATES, int(limits.max_entries**0.5)) - 1, 1)
         return max(storable, 256)
 
-    def _start_kernel(self) -> None:
-        """Try the given parameters and several widths, and climb from the best under one precision."""
-        base, (data, numbers) = self._kernel.base_kernel, self._subset(*SHARED_SIZE)
+    def _learn_kernel(self, all_numbers: Tensor) -> Start:
+        """Leave the best kernel in the model, and return its columns as a start for the last search."""
+        first, *others = self._starting_kernels()
+        data, numbers = self._subset(*TUNING_SIZE)
+        numbers = numbers if len(numbers) < len(all_numbers) else all_numbers
+        kept = best = self._trial(data, numbers, first)
+        self._write(kept.problem, kept.active)
+        # The choice of centres flatters a narrower kernel by a few nats, so a rival must win clearly.
+        bar = kept.score + 3 + len(kept.active) ** 0.5
+        for position in others:
+            best = max(best, self._trial(data, numbers, position), key=lambda trial: trial.score)
+        for _ in range(MAX_STAGES):
+            if not len(best.active):
+                break
+            self._vector.set(best.position)
+            evidence = ProfiledEvidence(best.problem, partial(self._columns, data, numbers), best.active)
+            self._maximize(evidence, 10)
+            trial = self._trial(data, numbers, self._vector.get(), _start_from(best.problem, evidence.best))
+            gain, best = trial.score - best.score, max(best, trial, key=lambda trial: trial.score)
+            if best.score > bar:
+                kept = best
+                self._vector.set(kept.position)
+                self._write(kept.problem, kept.active)
+            if gain < max(1.0, 0.005 * len(data.x)):
+                break
+        return _start_from(kept.problem, kept.active)
+
+    def _starting_kernels(self) -> list[np.ndarray]:
+        """Climb under one precision, from the best of the given parameters and several widths."""
+        base, vector = self._kernel.base_kernel, self._vector
+        data, numbers = self._subset(*SHARED_SIZE)
         problem, size = self._problem(data, numbers), data.num_functions
         index = torch.arange(len(numbers) * size, device=numbers.device)[: max(SHARED_SIZE[1] + 1, 16 * size)]
+        # Backwards, so that the bias is among those that are kept.
         basis = self._kernel.basis(numbers.flip(0)[index // size])
 
         def evidence() -> Tensor:
             return shared_evidence(problem, basis(data.x), index)
 
-        starts = [self._vector.get()]
-        start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
-        for factor in (2.0, 0.5, 0.3, 0.3, 0.3):
+        def widened(position: np.ndarray, factor: float) -> np.ndarray:
+            vector.set(position)
             _widen(base, factor)
-            starts.append(self._vector.get())
-        self._vector.set(max(starts, key=partial(self._value_at, evidence)))
-        self._maximize(evidence, 30)
+            return vector.get()
 
-    def _tune_kernel(self, all_numbers: Tensor) -> tuple[Tensor, Tensor] | None:
-        """Alternate between choosing columns and moving the kernel. Returns a start for the last search."""
-        data, numbers = self._subset(*TUNING_SIZE)
-        numbers = numbers if len(numbers) < len(all_numbers) else all_numbers
-        best, start, kept = -np.inf, None, None
-        for _ in range(R['stages']):
+        given = vector.get()
+        start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
+        fresh = vector.get()
+        starts = [given, *(widened(fresh, factor) for factor in (2.0, 0.3, 0.1, 0.03))]
+        start = max(
+            [*starts, fresh] if not np.allclose(given, fresh) else starts,
+            key=partial(self._value_at, evidence),
+        )
+        vector.set(start)
+        self._maximize(evidence, 30)
+        shared = vector.get()
+        # Sums of many basis functions are smoother than one, so a sparse model wants them wider.
+        kernels = [widened(shared, 1.5), shared]
+        return kernels + [widened(start, 0.7)] if len(data.x) <= SMALL else kernels
+
+    def _trial(
+        self, data: Observations, numbers: Tensor, position: np.ndarray, start: Start = None
+    ) -> "_Trial":
+        self._vector.set(position)
+        with torch.no_grad():
             problem = self._problem(data, numbers)
-            search = self._search(problem, start, R['tol'])
-            with torch.no_grad():
-                search.run(30)
-            active = search.active
-            gain = active.log_evidence - R['price'] * len(active) - best
-            if R['verbose']: print(len(active),round(active.log_evidence,1),self._kernel.base_kernel.lengthscale.detach().numpy().round(2))
-            if gain > 0:
-                best, kept = best + gain if kept else active.log_evidence - R['price'] * len(active), (problem.numbers(active.index), active.ratio)
-                self._write(problem, active)
-            if not len(active) or gain < max(R['min'], 0.003 * len(data.x)):
-                break
-            evidence = ProfiledEvidence(problem, partial(self._columns, data, numbers), active)
-            self._maximize(evidence, R['steps'])
-            start = problem.numbers(evidence.best.index), evidence.best.ratio
-        return kept
+            search = self._search(problem, start, 0.05)
+            search.run(12)
+        problem.release()
+        return _Trial(position, problem, search.active)
 
     def _columns(self, data: Observations, numbers: Tensor, index: Tensor) -> Tensor:
         return self._kernel.basis(numbers[index // data.num_functions])(data.x)
@@ -138,8 +188,7 @@ class Recipe:
         return data.problem(self._kernel.design(data.x, numbers, self._limits.max_entries))
 
     @torch.no_grad()
-    def _search(self, problem: Problem, start: tuple[Tensor, Tensor] | None, tolerance: float) -> Search:
-        """A search from `start`: places in the prior, and their ratios."""
+    def _search(self, problem: Problem, start: Start, tolerance: float) -> Search:
         active = problem.empty()
         if start is not None and len(start[0]):
             size = problem.weighting.num_functions
@@ -164,9 +213,16 @@ class Recipe:
 
     def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> None:
         optimizer, num_rows = self._optimizer, len(self._observations.x)
-        optimizer.objective, optimizer.curvature = lambda: self._log_posterior(evidence) / num_rows, Curvature()
+        optimizer.objective, optimizer.curvature = (
+            lambda: self._log_posterior(evidence) / num_rows,
+            Curvature(),
+        )
         with _frozen(self._kernel.prior, self._model.likelihood):
             optimizer.maximize(tolerance=0.2, max_steps=max_steps)
+
+
+def _start_from(problem: Problem, active: ActiveSet) -> Start:
+    return problem.numbers(active.index), active.ratio
 
 
 def _widen(kernel: Kernel, factor: float) -> None:

@@ -40,6 +40,10 @@ class Design:
     def _stored(self) -> Tensor:
         return self._select(self.numbers)(self._x)
 
+    def release(self) -> None:
+        """Free the stored columns."""
+        self.__dict__.pop("_stored", None)
+
     def columns(self, index: Tensor) -> Tensor:
         """Some columns over all the rows, `(k, n)`."""
         if self.is_stored:
@@ -107,7 +111,9 @@ class Weighting:
         """The diagonal of Phi' W Phi above Phi' b, `(2, c K)`, for all the candidates of `block`."""
         information = self.information[:, rows].mT
         if self.weight is None:
-            return torch.stack([torch.linalg.vector_norm(block, dim=1).square_(), (block @ information)[:, 0]])
+            return torch.stack(
+                [torch.linalg.vector_norm(block, dim=1).square_(), (block @ information)[:, 0]]
+            )
         weight = self.weight[:, rows].mT
         diagonal = weight if self.num_functions == 1 else weight * (1 - weight)
         stripes = (block[part] for part in row_chunks(*block.shape, block.device))
@@ -123,22 +129,26 @@ class Sums:
         projections: Phi' b.
 
     Args:
-        whole: Compute all of G in one pass, which pays if passes are dear and W will not change.
+        is_lasting: Whether W will stay as it is. Computing all of G at once can then pay.
     """
 
-    def __init__(self, design: Design, weighting: Weighting, *, whole: bool = False) -> None:
+    def __init__(self, design: Design, weighting: Weighting, *, is_lasting: bool) -> None:
         self.design, self.weighting = design, weighting
-        self._whole = None
-        if whole:
-            everything = torch.arange(len(design.numbers), device=design.numbers.device)
-            self._whole = design.sum_over_rows(lambda block, rows: weighting.bordered(block, everything, rows))
-        if self._whole is None:
-            self.squares, self.projections = design.sum_over_rows(weighting.moments)
-        else:
+        size = len(design.numbers)
+        self._may_be_whole = is_lasting and size**2 <= design.max_entries
+        self._whole: Tensor | None = None
+        if self._may_be_whole and not design.is_stored:
+            self._whole = self._bordered_gram()
             self.squares, self.projections = self._whole.diagonal(), self._whole[-1]
+        else:
+            self.squares, self.projections = design.sum_over_rows(weighting.moments)
         if not self.squares.sum().isfinite():
             raise ValueError("The basis functions hold NaN or infinity. Check the kernel's parameters.")
         self._known = design.numbers[:0], self.squares.new_empty(0, len(self.squares))
+
+    def _bordered_gram(self) -> Tensor:
+        index = torch.arange(len(self.design.numbers), device=self.design.numbers.device)
+        return self.design.sum_over_rows(lambda block, rows: self.weighting.bordered(block, index, rows))
 
     def gram(self, index: Tensor) -> Tensor:
         """A principal block of G, `(k, k)`. Cost: O(n k^2)."""
@@ -150,6 +160,9 @@ class Sums:
 
     def cross(self, index: Tensor) -> Tensor:
         """Rows of G, `(r, c)`. Cost: O(n c) for each row that the previous call did not ask for."""
+        # A search that has come this far will try a good part of a few thousand candidates.
+        if self._whole is None and self._may_be_whole and len(self.squares) < min(30 * len(index), 2500):
+            self._whole = self._bordered_gram()
         if self._whole is not None:
             return self._whole.index_select(0, index)
         known_index, known = self._known
@@ -176,4 +189,9 @@ def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right.mT
     total = left.new_zeros(len(left), len(left))
     add_symmetric_product(total, left, right)
-    return mirrored(total)
+    # Mirroring by bands is several times faster than transposing the whole, and needs no second matrix.
+    for start in range(0, len(total), 128):
+        band = slice(start, start + 128)
+        total[band, band] = mirrored(total[band, band])
+        total[:start, band] = total[band, :start].mT
+    return total

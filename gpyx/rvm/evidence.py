@@ -14,7 +14,6 @@ from torch import Tensor
 
 EPSILON = torch.finfo(torch.float64).eps
 
-D=[.02,5,4,4]
 MAX_SIGNAL = 1e12
 """The largest diagonal entry of B. Beyond it the identity, which is the prior, would be lost to rounding."""
 
@@ -84,7 +83,7 @@ class ActiveSet:
     @cached_property
     def determination(self) -> Tensor:
         """I - inv(B). Its diagonal is MacKay's gamma: how far the data, and not the prior, fix a weight."""
-        matrix = (self.inverse_factor.mT @ self.inverse_factor).neg_()
+        matrix = _lower_square(self.inverse_factor).neg_()
         matrix.diagonal().add_(1).clamp_min_(EPSILON)
         return matrix
 
@@ -123,32 +122,31 @@ class ActiveSet:
         return ActiveSet(self.index[kept], ratio[kept], gram, self.projection[kept], targets)
 
 
-def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> tuple[ActiveSet, bool]:
+def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> ActiveSet:
     """Re-estimate and delete columns together, until no single one has `tolerance` nats left to gain.
 
-    Returns:
-        The new set, whose evidence is no lower, and whether it met the tolerance.
+    These are damped Newton steps, at O(r^3) each. The result has a higher evidence, or is `active` itself.
     """
-    damping = D[0]
+    damping = 0.3
     for _ in range(max_steps):
         if active.is_settled(tolerance):
-            return active, True
+            return active
         curvature = _curvature(active)
         while damping < 1e3:
             ratio = _newton_step(active, curvature, damping)
             if ratio is not None:
                 trial = active.with_ratio(ratio)
                 if trial.log_evidence > active.log_evidence:
-                    damping /= D[3]
+                    damping /= 4
                     break
-            damping = max(D[1] * damping, 0.01)
+            damping = max(5 * damping, 0.01)
         else:
             trial, damping = active.with_ratio(_best_single_step(active)), 1.0
             if trial.log_evidence <= active.log_evidence:
                 # In exact arithmetic that step cannot fail, so only rounding is left.
-                return active, True
+                return active
         active = trial
-    return active, False
+    return active
 
 
 def _curvature(active: ActiveSet) -> Tensor:
@@ -169,7 +167,7 @@ def _newton_step(active: ActiveSet, curvature: Tensor, damping: float) -> Tensor
     matrix = curvature.clone()
     diagonal = matrix.diagonal().add_(damping)
     is_deleted = torch.zeros_like(gamma, dtype=torch.bool)
-    for _ in range(D[2]):
+    for _ in range(2):
         factor, info = torch.linalg.cholesky_ex(matrix)
         if info.item():
             return None
@@ -198,4 +196,16 @@ def _invert_lower(factor: Tensor) -> Tensor:
     first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])
     result = torch.block_diag(first, last)
     result[half:, :half] = (last @ factor[half:, :half] @ first).neg_()
+    return result
+
+
+def _lower_square(lower: Tensor) -> Tensor:
+    """`lower.mT @ lower`, by halves, which skips the zeros."""
+    half = len(lower) // 2
+    if half < 64:
+        return lower.mT @ lower
+    result = torch.block_diag(_lower_square(lower[:half, :half]), _lower_square(lower[half:, half:]))
+    bottom = lower[half:].mT @ lower[half:, :half]
+    result[:, :half] += bottom
+    result[:half, half:] = bottom[half:].mT
     return result

@@ -10,8 +10,6 @@ from gpyx.core.triangular import lower_product
 from gpyx.rvm.design import Sums
 from gpyx.rvm.evidence import MAX_SIGNAL, ActiveSet
 
-P=dict(over=1,flat=1e4)
-
 
 class Shortlist:
     """The active columns and the most promising others, with their Gram matrix.
@@ -59,19 +57,26 @@ class Shortlist:
         others = torch.ones_like(squares).index_fill_(0, listed, 0).nonzero()[:, 0]
         if not len(others):
             return None
-        rows, squares = self._gram.index_select(0, others), squares[others]
-        explained, sparsity, quality = _factors(active, rows.index_select(1, listed).mT, squares, self._projections[others])
-        if (quality.square() <= threshold * sparsity).all():
+        cross, squares = self._gram.index_select(0, listed).index_select(1, others), squares[others]
+        explained, sparsity, quality = _factors(active, cross, squares, self._projections[others])
+        # A column that is far from gaining now will rarely gain after a few others have entered.
+        hopeful = (quality.square() > 0.7 * threshold * sparsity).nonzero()[:, 0]
+        if not len(hopeful):
             return None
-        conditional = torch.addmm(rows.index_select(1, others), explained.mT, explained, alpha=-1)
-        arrays = (part.cpu().numpy() for part in (conditional, quality, _floor(squares)))
+        others, explained = others[hopeful], explained.index_select(1, hopeful)
+        conditional = self._block(others).addmm_(explained.mT, explained, alpha=-1)
+        arrays = (part.cpu().numpy() for part in (conditional, quality[hopeful], _floor(squares[hopeful])))
         picks, ratios = _choose(*arrays, count, threshold)
         if not picks:
             return None
         listed = torch.cat([listed, others[picks]])
         ratio = torch.cat([active.ratio, squares.new_tensor(ratios)])
-        gram = self._gram.index_select(0, listed).index_select(1, listed)
-        return ActiveSet(self._index[listed], ratio, gram, self._projections[listed], active.targets)
+        return ActiveSet(
+            self._index[listed], ratio, self._block(listed), self._projections[listed], active.targets
+        )
+
+    def _block(self, positions: Tensor) -> Tensor:
+        return self._gram.index_select(0, positions).index_select(1, positions)
 
 
 def shrink(active: ActiveSet, size: int) -> ActiveSet:
@@ -106,9 +111,10 @@ def _floor(squares: Tensor) -> Tensor:
 
 def _factors(active: ActiveSet, cross: Tensor, squares: Tensor, projections: Tensor) -> tuple[Tensor, ...]:
     """For each candidate: inv(L) sqrt(ratio) Phi' W phi, its sparsity s, and its quality q."""
-    explained = lower_product(active.inverse_factor * active.spread, cross)
+    root = active.inverse_factor * active.spread
+    explained = lower_product(root, cross) if len(root) > 160 else root @ cross
     quality = (projections - active.whitened @ explained).div_(sqrt(active.noise))
-    return explained, squares - torch.linalg.vecdot(explained, explained, dim=0), quality
+    return explained, squares - explained.square().sum(0), quality
 
 
 def _choose(
@@ -122,7 +128,7 @@ def _choose(
         best = int(pulls.argmax())
         if pulls[best] <= threshold:
             break
-        ratio = ((pulls[best] - 1)*P['over'] if threshold else P['flat']) / sparsity[best]
+        ratio = (pulls[best] - 1 if threshold else 1e4) / sparsity[best]
         scale = 1 / sqrt(1 / ratio + sparsity[best])
         updates[step] = scale * (conditional[best] - updates[:step, best] @ updates[:step])
         quality -= scale * quality[best] * updates[step]

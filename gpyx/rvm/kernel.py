@@ -92,7 +92,9 @@ class RVMKernel(ApproximationKernel):
         """What the predictive variance needs to know of the training rows `x` and the active columns."""
         if self.variance == "textbook":
             return None
-        return Novelty(self.base_kernel, x, self._points(numbers, x), is_active & (numbers < len(self.centers)))
+        return Novelty(
+            self.base_kernel, x, self._points(numbers, x), is_active & (numbers < len(self.centers))
+        )
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
         index = self.prior.index
@@ -137,7 +139,9 @@ class RVMKernel(ApproximationKernel):
     def _with_batch(self, base_kernel: Kernel, rearrange: Callable[[Tensor], Tensor]) -> Self:
         if base_kernel is self.base_kernel:
             return self
-        prior = ARDPrior(*self.prior.event_shape, batch_shape=base_kernel.batch_shape).to(self.prior.log_alpha)
+        prior = ARDPrior(*self.prior.event_shape, batch_shape=base_kernel.batch_shape).to(
+            self.prior.log_alpha
+        )
         prior.load_state_dict({name: rearrange(value) for name, value in self.prior.state_dict().items()})
         return deepcopy(self, {id(self.base_kernel): base_kernel, id(self.prior): prior})
 
@@ -146,7 +150,9 @@ class RVMKernel(ApproximationKernel):
             return torch.arange(centers.start, centers.stop, centers.step)
         points = torch.as_tensor(centers).detach().clone()
         if points.dim() > 2:
-            raise ValueError(f"centers must have shape (c, d); got {tuple(points.shape)}. A batch shares them.")
+            raise ValueError(
+                f"centers must have shape (c, d); got {tuple(points.shape)}. A batch shares them."
+            )
         points = points.reshape(len(points), -1)
         require_finite(points, "centers")
         return select_active_dims(self, points if points.is_floating_point() else points.double())

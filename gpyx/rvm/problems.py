@@ -27,14 +27,19 @@ class Problem:
     def sums(self) -> Sums:
         """The sums for all candidates."""
         if self._sums is None:
-            design = self.design
-            whole = self.is_exact and not design.is_stored and len(design.numbers) ** 2 <= design.max_entries
-            self._sums = Sums(design, self.weighting, whole=whole)
+            self._sums = Sums(self.design, self.weighting, is_lasting=self.is_exact)
         return self._sums
+
+    def release(self) -> None:
+        """Free the stored design and its sums."""
+        self._sums = None
+        self.design.release()
 
     def at(self, index: Tensor, ratio: Tensor) -> ActiveSet:
         """The posterior for these candidates. Cost: O(n r^2)."""
-        sums = self.design.sum_over_rows(lambda block, rows: self.weighting.bordered(block, index, rows), index)
+        sums = self.design.sum_over_rows(
+            lambda block, rows: self.weighting.bordered(block, index, rows), index
+        )
         return ActiveSet(index, ratio, sums[:-1], sums[-1], self.targets)
 
     def empty(self) -> ActiveSet:

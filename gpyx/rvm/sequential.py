@@ -1,6 +1,7 @@
 """The sequential search: rounds that add, re-estimate and delete many columns each."""
 
 from collections.abc import Callable
+from math import inf
 
 import torch
 
@@ -8,11 +9,10 @@ from gpyx.rvm.evidence import ActiveSet, refine
 from gpyx.rvm.growth import Shortlist, pull_for, shrink
 from gpyx.rvm.problems import Problem
 
-Q=dict(count=32,frac=4,steps=1,esc=8,escfrac=2,escsteps=6,size=128,sizef=.75,inner=8,cinner=2,stop=.2,sub=10)
 STATIONARY = 1e-10
 """The nats that re-estimating one column may still gain at the answer."""
 
-MAX_ENTRIES_PER_COLUMN = 6
+MAX_RETURNS = 5
 """In classification a column can gain at one mode and lose at the next for ever; this ends such cycles."""
 
 
@@ -42,14 +42,15 @@ class Search:
         """Return whether a stationary point was reached. `on_round` receives the evidence."""
         if len(self.active) > self.max_vectors:
             self.active = self.problem.update(shrink(self.active, self.max_vectors))
+        last_escape = -inf
         for _ in range(max_rounds):
             self.num_rounds += 1
             start = self.active
-            barred = None if self.problem.is_exact else (self._entries >= MAX_ENTRIES_PER_COLUMN).nonzero()[:, 0]
-            shortlist = Shortlist(self.problem.sums, start, max(Q['size'], int(len(start) * Q['sizef'])), barred)
+            barred = None if self.problem.is_exact else (self._entries > MAX_RETURNS).nonzero()[:, 0]
+            shortlist = Shortlist(self.problem.sums, start, max(128, 3 * len(start) // 4), barred)
             active = self._climb(shortlist, start)
-            if active is start:
-                active = self._escape(shortlist, start)
+            if active is start and start.log_evidence > last_escape + 1:
+                active, last_escape = self._escape(shortlist, start), start.log_evidence
             self.active = self._polish() if active is start else self.problem.update(active)
             on_round(self.active.log_evidence)
             # Polishing can make room for a column, so the last word goes to a round that changes nothing.
@@ -62,23 +63,25 @@ class Search:
         if shortlist.best_pull <= self._threshold(start) and start.is_settled(self.tolerance):
             return start
         active, gains = start, []
-        while len(gains) < (Q['inner'] if self.problem.is_exact else Q['cinner']):
-            count = max(Q['count'], len(active) // Q['frac'])
+        while len(gains) < (8 if self.problem.is_exact else 2):
+            count = max(32, len(active) // 4)
             if len(active) < self._crowd:
                 count = min(count, self._crowd - len(active))
             grown = shortlist.grow(active, count, self._threshold(active))
             if grown is None or not grown.log_evidence > active.log_evidence:
-                return refine(active, self.tolerance / Q['sub'], 4)[0]
+                return refine(active, self.tolerance / 10, 4)
             self._entries[grown.index[len(active) :]] += 1
-            grown = refine(grown, self.tolerance / Q['sub'], Q['steps'])[0]
+            grown = refine(grown, self.tolerance / 10, 1)
             if len(grown) > self.max_vectors:
-                grown = refine(shrink(grown, self.max_vectors), self.tolerance, 2)[0]
+                grown = refine(shrink(grown, self.max_vectors), self.tolerance, 2)
                 # Exchanges at the cap gain ever less, and never nothing.
-                if grown.log_evidence < active.log_evidence + max(self.tolerance, 1e-3 * active.targets.num_rows):
+                if grown.log_evidence < active.log_evidence + max(
+                    self.tolerance, 1e-3 * active.targets.num_rows
+                ):
                     return active
             gains.append(grown.log_evidence - active.log_evidence)
             active = grown
-            if gains[-1] < Q['stop'] * gains[0]:
+            if gains[-1] < gains[0] / 5:
                 break
         return active
 
@@ -88,22 +91,21 @@ class Search:
     def _escape(self, shortlist: Shortlist, start: ActiveSet) -> ActiveSet:
         """Force columns in together. Those of a wide kernel help in groups, though none helps alone."""
         room = min(self._crowd, self.max_vectors) - len(start)
-        count = min(room, max(Q['esc'], len(start) // Q['escfrac']))
+        count = min(room, max(8, len(start) // 3))
         forced = shortlist.grow(start, count, 0.0) if count > 0 else None
         if forced is None or not forced.is_valid:
             return start
-        self._entries[forced.index[len(start) :]] += 0.5
-        trial = refine(forced, 0.1, Q['escsteps'])[0]
+        trial = refine(forced, 0.1, 6)
         return trial if trial.log_evidence > start.log_evidence + 1 else start
 
     def _polish(self) -> ActiveSet:
         active = self.active
         for _ in range(50):
-            refined = refine(active, STATIONARY)[0]
+            refined = refine(active, STATIONARY)
             if refined is active or self.problem.is_exact:
                 return refined
             active = self.problem.update(refined)
         return active
 
     def _is_limited_by_rounding(self) -> bool:
-        return refine(self.active, self.tolerance, 1)[0] is self.active
+        return refine(self.active, self.tolerance, 1) is self.active

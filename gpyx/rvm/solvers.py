@@ -44,7 +44,9 @@ class _Solver:
         require_finite(covariance.x1, "the inputs")
         require_finite(residuals.unsqueeze(-1), "the targets", "Drop that row.")
         if isinstance(model.likelihood, GaussianLikelihood):
-            observations = Observations(covariance.x1.double(), residuals, None, noise_bounds(model.likelihood))
+            observations = Observations(
+                covariance.x1.double(), residuals, None, noise_bounds(model.likelihood)
+            )
         else:
             noise = noise_variances(model.likelihood, prior.mean, model.train_inputs)
             observations = Observations(covariance.x1.double(), residuals, noise.double())

@@ -32,7 +32,7 @@ class ProfiledEvidence:
         values = sums.detach()
         active = ActiveSet(index, self.best.ratio[order], values[:-1], values[-1], self.best.targets)
         if active.is_valid:
-            active = refine(active, 0.003, 10)[0]
+            active = refine(active, 0.003, 10)
         if active.log_evidence > self.best.log_evidence:
             self.best = active
         kept = torch.searchsorted(index, active.index)
