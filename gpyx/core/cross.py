@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from math import e, log2, prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gpytorch import settings
 from gpytorch.kernels import Kernel
@@ -92,7 +93,7 @@ def cross_kernel(kernel: Kernel, centres: Tensor, x: Tensor) -> CrossKernel:
     """Prepare k(centres, x) for `(*batch, u, d)` and `(*batch, n, d)`, whose batches broadcast. O(n d)."""
     if centres.shape[-1] != x.shape[-1]:
         raise ValueError(f"x has {x.shape[-1]} columns, but the model's points have {centres.shape[-1]}.")
-    batch_shape = torch.broadcast_shapes(centres.shape[:-2], x.shape[:-2])
+    batch_shape = np.broadcast_shapes(centres.shape[:-2], x.shape[:-2])
     points = [part.double().expand(*batch_shape, -1, -1) for part in (centres, x)]
     terms = stationary_terms(kernel, torch.cat(points, -2))
     return _Stationary(terms, centres.shape[-2]) if terms else _General(kernel, *points)
@@ -174,7 +175,7 @@ class _Stationary(CrossKernel):
 
     def __init__(self, terms: list[StationaryTerm], num_centres: int) -> None:
         shapes = [shape for term in terms for shape in (term.coordinates.shape[:-2], term.variance.shape)]
-        batch_shape = torch.broadcast_shapes(*shapes)
+        batch_shape = np.broadcast_shapes(*shapes)
         self.shape = torch.Size((*batch_shape, num_centres, terms[0].coordinates.shape[-2] - num_centres))
         self.inputs, self._terms = (), []
         for profile, coordinates, variance in terms:
@@ -261,7 +262,7 @@ class _General(CrossKernel):
         }
         self._names = list(state)
         self.inputs = (centres, x, *state.values())
-        batch_shape = torch.broadcast_shapes(x.shape[:-2], kernel.batch_shape)
+        batch_shape = np.broadcast_shapes(x.shape[:-2], kernel.batch_shape)
         self.shape = torch.Size((*batch_shape, centres.shape[-2], x.shape[-2]))
         if torch.is_grad_enabled() and self._call(self._detached(slice(2)))[0].requires_grad:
             raise ValueError(

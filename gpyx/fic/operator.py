@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+import numpy as np
 import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
@@ -79,7 +80,7 @@ class StreamedFICLinearOperator(FICLinearOperator):
 
     def _size(self) -> torch.Size:
         shrinker = self._source.shrinker
-        batch_shape = torch.broadcast_shapes(
+        batch_shape = np.broadcast_shapes(
             self._x.shape[:-2],
             self._noise.shape[:-1],
             self._source.prior.batch_shape,

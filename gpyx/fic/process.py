@@ -7,6 +7,7 @@ variance w. The work is done in float64, because k(Z, Z) is usually too ill-cond
 import warnings
 from math import prod
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
@@ -37,7 +38,7 @@ class Prior:
         self.scale = scale.double()
         matrix = cross_covariance(kernel, inducing_points, inducing_points)
         self.rank = matrix.shape[-1]
-        self.batch_shape = torch.broadcast_shapes(matrix.shape[:-2], scale.shape)
+        self.batch_shape = np.broadcast_shapes(matrix.shape[:-2], scale.shape)
         self._factor, jitter = jittered_cholesky(matrix)
         self.whitener = _inverse(self._factor)
         variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(self.rank, 1)
@@ -52,7 +53,7 @@ class Prior:
             message = "The noise is very small beside the kernel's variance, so a relative jitter was added."
             warnings.warn(message, NumericalWarning, stacklevel=1)
         cross = cross_kernel(self.kernel, self.inducing_points, x)
-        batch_shape = torch.broadcast_shapes(cross.shape[:-2], noise.shape[:-1])
+        batch_shape = np.broadcast_shapes(cross.shape[:-2], noise.shape[:-1])
         require_small((*batch_shape, self.rank, self.rank), "This batch of models", "Use smaller batches.")
         columns = columns.double() / self.scale.sqrt()[..., None, None]
         return row_statistics(
@@ -94,7 +95,7 @@ class Prior:
 
     def chunks(self, x: Tensor) -> list[Tensor]:
         """The rows of `x` in parts whose features are small."""
-        entries = self.rank * prod(torch.broadcast_shapes(self.batch_shape, x.shape[:-2]))
+        entries = self.rank * prod(np.broadcast_shapes(self.batch_shape, x.shape[:-2]))
         return [x[..., rows, :] for rows in row_chunks(x.shape[-2], entries, x.device)]
 
 

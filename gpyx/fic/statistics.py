@@ -8,6 +8,7 @@ The forward pass takes one matrix product of n u^2 multiplications, and the back
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -38,8 +39,8 @@ def row_statistics(
         columns: The targets, `(*batch, n, k)`. Their own batch axes cost O(n u k) each, not O(n u^2).
         approximation: `"fic"`, `"sr"` or `"variational"`.
     """
-    noise = noise.expand(*torch.broadcast_shapes(noise.shape[:-1], cross.shape[:-2]), -1)
-    columns = columns.expand(*torch.broadcast_shapes(noise.shape[:-1], columns.shape[:-2]), -1, -1)
+    noise = noise.expand(*np.broadcast_shapes(noise.shape[:-1], cross.shape[:-2]), -1)
+    columns = columns.expand(*np.broadcast_shapes(noise.shape[:-1], columns.shape[:-2]), -1, -1)
     tensors = (factor, noise, columns, *cross.inputs)
     return Statistics(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, *tensors))
 
