@@ -133,7 +133,7 @@ class RVM(ReadyModel):
 
     @property
     def weights(self) -> Tensor:
-        """The posterior mean: one for each relevance vector, then the bias. `(.., classes)` if categorical."""
+        """The posterior mean for each relevance vector and then the bias; by class if categorical."""
         prior = self.covar_module.prior
         weights = torch.zeros_like(prior.log_alpha.detach())
         weights[prior.index] = self._posterior().mean.flatten().to(weights)
@@ -160,7 +160,7 @@ class RVM(ReadyModel):
         result = Recipe(self, self._observations(), limits, optimizer).run(learn_kernel=self.learn_kernel)
         optimizer.objective = objective
         if self.max_vectors is None and len(self.covar_module.prior.index) > 0.97 * DEFAULT_MAX_VECTORS:
-            message = f"The fit is limited by its {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for a closer one."
+            message = f"The fit is limited to {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for more."
             warnings.warn(message, stacklevel=3)
         return result
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from math import log
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ Start = tuple[Tensor, Tensor] | None
 """Where a search begins: places in the prior, and their ratios."""
 
 MAX_STAGES = 8
+CLEAR_GAIN = 3.0
+"""In nats."""
 SMALL = 600
 """Up to this many rows a search is cheap, and the evidence often has several peaks."""
 SHARED_SIZE = (1500, 200)
@@ -50,16 +53,12 @@ class Limits:
 
 @dataclass(frozen=True)
 class _Trial:
-    """A kernel, and the columns that a search found for it."""
+    """A kernel, the columns that a search found for it, and their log posterior less the vectors' price."""
 
     position: np.ndarray
     problem: Problem
     active: ActiveSet
-
-    @property
-    def score(self) -> float:
-        """The evidence less one nat a vector. Giving every row its own column gains about 0.6 a vector."""
-        return self.active.log_evidence - len(self.active)
+    score: float
 
 
 class Recipe:
@@ -110,19 +109,22 @@ class Recipe:
         first, *others = self._starting_kernels()
         data, numbers = self._subset(*TUNING_SIZE)
         numbers = numbers if len(numbers) < len(all_numbers) else all_numbers
-        kept = best = self._trial(data, numbers, first)
+        # A column for every row gains about 0.6 nats each, so a price of one nat rules that out. Where no
+        # kernel beat the widest, the targets may be pure noise, and a vector must also pay for its choice.
+        attempt = partial(self._trial, data, numbers, 1.0 if others else 1 + log(len(numbers)))
+        kept = best = attempt(first)
         self._write(kept.problem, kept.active)
         # The choice of centres flatters a narrower kernel by a few nats, so a rival must win clearly.
-        bar = kept.score + 3 + len(kept.active) ** 0.5
+        bar = kept.score + CLEAR_GAIN + len(kept.active) ** 0.5
         for position in others:
-            best = max(best, self._trial(data, numbers, position), key=lambda trial: trial.score)
+            best = max(best, attempt(position), key=lambda trial: trial.score)
         for _ in range(MAX_STAGES):
             if not len(best.active):
                 break
             self._vector.set(best.position)
             evidence = ProfiledEvidence(best.problem, partial(self._columns, data, numbers), best.active)
             self._maximize(evidence, 10)
-            trial = self._trial(data, numbers, self._vector.get(), _start_from(best.problem, evidence.best))
+            trial = attempt(self._vector.get(), _start_from(best.problem, evidence.best))
             gain, best = trial.score - best.score, max(best, trial, key=lambda trial: trial.score)
             if best.score > bar:
                 kept = best
@@ -152,28 +154,28 @@ class Recipe:
         given = vector.get()
         start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
         fresh = vector.get()
-        starts = [given, *(widened(fresh, factor) for factor in (2.0, 0.3, 0.1, 0.03))]
-        start = max(
-            [*starts, fresh] if not np.allclose(given, fresh) else starts,
-            key=partial(self._value_at, evidence),
-        )
+        starts = [*(widened(fresh, factor) for factor in (2.0, 1.0, 0.3, 0.1, 0.03)), given]
+        values = [self._value_at(evidence, position) for position in starts]
+        start = starts[int(np.argmax(values))]
         vector.set(start)
-        self._maximize(evidence, 30)
+        if self._maximize(evidence, 30) < values[0] + CLEAR_GAIN:
+            return starts[:1]
         shared = vector.get()
         # Sums of many basis functions are smoother than one, so a sparse model wants them wider.
         kernels = [widened(shared, 1.5), shared]
-        return kernels + [widened(start, 0.7)] if len(data.x) <= SMALL else kernels
+        return [*kernels, widened(start, 0.7)] if len(data.x) <= SMALL else kernels
 
+    @torch.no_grad()
     def _trial(
-        self, data: Observations, numbers: Tensor, position: np.ndarray, start: Start = None
+        self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
     ) -> "_Trial":
         self._vector.set(position)
-        with torch.no_grad():
-            problem = self._problem(data, numbers)
-            search = self._search(problem, start, 0.05)
-            search.run(12)
+        problem = self._problem(data, numbers)
+        search = self._search(problem, start, 0.05)
+        search.run(12)
         problem.release()
-        return _Trial(position, problem, search.active)
+        score = search.active.log_evidence + float(self._log_prior()) - price * len(search.active)
+        return _Trial(position, problem, search.active, score)
 
     def _columns(self, data: Observations, numbers: Tensor, index: Tensor) -> Tensor:
         return self._kernel.basis(numbers[index // data.num_functions])(data.x)
@@ -202,23 +204,23 @@ class Recipe:
         set_noise(self._model.likelihood, active.noise)
         self._kept = self._vector.get()
 
-    def _log_posterior(self, evidence: Callable[[], Tensor]) -> Tensor:
+    def _log_prior(self) -> Tensor | float:
         priors = self._kernel.base_kernel.named_priors()
-        return evidence() + sum(prior.log_prob(value(owner)).sum() for _, owner, prior, value, _ in priors)
+        return sum(prior.log_prob(value(owner)).sum() for _, owner, prior, value, _ in priors)
 
     @torch.no_grad()
     def _value_at(self, evidence: Callable[[], Tensor], position: np.ndarray) -> float:
         self._vector.set(position)
-        return self._log_posterior(evidence).nan_to_num(nan=-np.inf).item()
+        return (evidence() + self._log_prior()).nan_to_num(nan=-np.inf).item()
 
-    def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> None:
+    def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> float:
         optimizer, num_rows = self._optimizer, len(self._observations.x)
         optimizer.objective, optimizer.curvature = (
-            lambda: self._log_posterior(evidence) / num_rows,
+            lambda: (evidence() + self._log_prior()) / num_rows,
             Curvature(),
         )
         with _frozen(self._kernel.prior, self._model.likelihood):
-            optimizer.maximize(tolerance=0.2, max_steps=max_steps)
+            return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
 
 
 def _start_from(problem: Problem, active: ActiveSet) -> Start:

@@ -5,7 +5,7 @@ factor `noise` over the row's weight, and the prior variance of a weight is `noi
 the factor has a closed form, and B = I + sqrt(ratio) G sqrt(ratio) ignores the units of the columns.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import inf, log
 
@@ -27,6 +27,10 @@ class Targets:
     min_noise: float
     max_noise: float = inf
     constant: float = 0.0  # (log|W| - n log(2 pi)) / 2
+
+    def with_noise(self, noise: float) -> "Targets":
+        """The same targets with the noise held at this value."""
+        return replace(self, min_noise=noise, max_noise=noise)
 
 
 class ActiveSet:

@@ -1,4 +1,4 @@
-"""Chooses the columns to add or drop, many at a time, from Tipping and Faul's sparsity and quality factors."""
+"""Chooses the columns to add or drop, many at a time, by Tipping and Faul's sparsity and quality."""
 
 from math import sqrt
 

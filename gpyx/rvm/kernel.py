@@ -163,8 +163,8 @@ class RVMKernel(ApproximationKernel):
         if centers.is_floating_point():
             if train_x is not None and train_x.shape[-1] != centers.shape[-1]:
                 raise ValueError(
-                    f"The kernel gets {train_x.shape[-1]} columns, but centers has {centers.shape[-1]}. After "
-                    "a feature network, pass centers=range(len(train_x)) to use the training rows' features."
+                    f"The kernel gets {train_x.shape[-1]} columns, but centers has {centers.shape[-1]}. "
+                    "After a feature network, pass centers=range(len(train_x)) to use the rows' features."
                 )
             return centers
         if train_x is not None:
@@ -186,7 +186,8 @@ class RVMKernel(ApproximationKernel):
         if not (self.prune_every and self.training and torch.is_grad_enabled() and log_alpha.requires_grad):
             return False
         previous, self._latest_log_alpha = self._latest_log_alpha, log_alpha.detach().clone()
-        if previous is None or torch.equal(previous.to(log_alpha), log_alpha):
+        # Without a column they have no gradient, and would wait for ever.
+        if previous is None or (torch.equal(previous.to(log_alpha), log_alpha) and self.prior.active.any()):
             return False
         self._num_steps += 1
         return self._num_steps % self.prune_every == 0

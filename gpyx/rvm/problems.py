@@ -141,7 +141,7 @@ class Observations:
 
 
 def least_noise(columns: Tensor) -> Tensor:
-    """The least noise variance, `(*batch, 1)`, that sums can resolve for the first of `(*batch, n, k)` targets."""
+    """The least noise variance, `(*batch, 1)`, that sums resolve for the first of `(*batch, n, k)`."""
     return 1e-11 * columns[..., 0].detach().square().mean(-1, keepdim=True) + 1e-100
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpyx.rvm.evidence import ActiveSet
 from gpyx.rvm.growth import Shortlist, pull_for
 from gpyx.rvm.problems import Problem
+from gpyx.rvm.reestimation import residual_noise
 
 MIN_GAIN_TO_RETURN = 2.0
 """In nats. It is high because the precisions lag behind their optimum, which flatters every newcomer."""
@@ -26,6 +27,10 @@ def revise(problem: Problem, variances: Tensor) -> ActiveSet | None:
         The new set, or None if the evidence cannot be computed.
     """
     active = problem.at(torch.arange(len(variances), device=variances.device), variances)
+    if active.is_valid:
+        # While the optimiser's noise is still too high, it would make needed columns look useless.
+        noise = min(max(residual_noise(active), 0.01), 1.0)
+        active = active.with_ratio(variances / noise, active.targets.with_noise(noise))
     if not active.is_valid:
         return None
     gamma = active.determination.diagonal()

@@ -1,7 +1,5 @@
 """The fixed-point update of MacKay (1992) and Tipping (2001)."""
 
-from dataclasses import replace
-
 from gpyx.rvm.evidence import ActiveSet
 
 MIN_GAMMA = 1e-5
@@ -12,11 +10,17 @@ def reestimate(active: ActiveSet, noise_bounds: tuple[float, float]) -> ActiveSe
     """Update every precision and the noise once, from a set whose noise is fixed. Cost: O(r^3)."""
     if not active.is_valid:
         raise ValueError("The prior variances are too large for the noise. Start from larger precisions.")
-    targets, weights, gamma = active.targets, active.weights, active.determination.diagonal()
+    weights, gamma = active.weights, active.determination.diagonal()
     noise, (lower, upper) = active.noise, noise_bounds
     if lower < upper:
-        misfit = targets.square + (weights @ (active.gram @ weights - 2 * active.projection)).item()
-        noise = min(max(misfit / max(targets.num_rows - gamma.sum().item(), 1e-6), lower), upper)
+        noise = min(max(residual_noise(active), lower), upper)
     is_pruned = (gamma < MIN_GAMMA) & (active.pull < 1 - gamma)
     ratio = (weights.square() / (gamma * noise)).masked_fill_(is_pruned, 0.0)
-    return active.with_ratio(ratio, replace(targets, min_noise=noise, max_noise=noise))
+    return active.with_ratio(ratio, active.targets.with_noise(noise))
+
+
+def residual_noise(active: ActiveSet) -> float:
+    """The squared residuals over the degrees of freedom that the weights leave."""
+    targets, weights = active.targets, active.weights
+    misfit = targets.square + (weights @ (active.gram @ weights - 2 * active.projection)).item()
+    return misfit / max(targets.num_rows - active.determination.trace().item(), 1e-6)

@@ -76,7 +76,7 @@ class Search:
                 grown = refine(shrink(grown, self.max_vectors), self.tolerance, 2)
                 # Exchanges at the cap gain ever less, and never nothing.
                 if grown.log_evidence < active.log_evidence + max(
-                    self.tolerance, 1e-3 * active.targets.num_rows
+                    self.tolerance, 3e-4 * active.targets.num_rows
                 ):
                     return active
             gains.append(grown.log_evidence - active.log_evidence)

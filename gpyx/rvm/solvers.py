@@ -1,6 +1,6 @@
 """Solvers that set the precisions and the noise of an `ExactGP` with an `RVMKernel`, in place."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -114,7 +114,7 @@ class ReestimationSolver(_Solver):
         problem = observations.problem(kernel.design(observations.x, numbers))
         bounds = problem.targets.min_noise, problem.targets.max_noise
         noise = self.model.likelihood.noise.item() if bounds[0] < bounds[1] else bounds[0]
-        problem.targets = replace(problem.targets, min_noise=noise, max_noise=noise)
+        problem.targets = problem.targets.with_noise(noise)
         index = torch.arange(len(numbers), device=numbers.device)
         active = problem.at(index, kernel.prior.variance[numbers] * scale / noise)
         num_steps, converged = 0, False
