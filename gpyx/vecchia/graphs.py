@@ -8,10 +8,23 @@ import torch
 from torch import Tensor
 
 from gpyx.core.checks import as_index, require_choice, require_small
+from gpyx.vecchia.backends import MAX_COMPILED_WIDTH
+from gpyx.vecchia.grouping import merge_neighborhoods, rows_of_blocks
+from gpyx.vecchia.mesh import mesh_blocks
+from gpyx.vecchia.mra import multiresolution_blocks
 from gpyx.vecchia.search import PointSet
 
 ORDERINGS = ("maximin", "random", "coordinate", "none")
-NEIGHBOR_RULES = ("nearest", "previous")
+NEIGHBOR_RULES = ("nearest", "previous", "grouped", "mra", "mesh")
+
+_OPTIONS = {
+    "max_block_size": ("grouped", 1),
+    "num_levels": ("mra", 1),
+    "num_splits": ("mra", 2),
+    "num_knots": ("mra", 1),
+    "num_cells": ("mesh", 1),
+}
+"""The rule that each option belongs to, and its least value."""
 
 
 class Graph(NamedTuple):
@@ -27,11 +40,29 @@ class Graph(NamedTuple):
     neighbors: Tensor
     groups: Tensor | None = None
 
+    @classmethod
+    def from_blocks(cls, order: Tensor, group: np.ndarray, blocks: np.ndarray) -> "Graph":
+        """Condition position i on the earlier entries of `blocks[group[i]]`, as in `rows_of_blocks`."""
+        return cls(
+            order, *(torch.from_numpy(part).to(order.device) for part in rows_of_blocks(group, blocks))
+        )
+
 
 class GraphRule:
-    """The checked options of a `VecchiaKernel` that decide its graph."""
+    """The checked options of a `VecchiaKernel` that decide its graph.
 
-    def __init__(self, num_neighbors: int, ordering: Any, neighbors: Any) -> None:
+    Args:
+        **options: Each belongs to one value of `neighbors`. With m >= n - 1 none applies: the GP is exact.
+
+            - `max_block_size` (`"grouped"`): the most rows in a merged block, by default 2 (m + 1).
+            - `num_levels`, `num_splits` and `num_knots` (`"mra"`): the levels that have knots, the parts of
+              a region, and the knots in each. By default the levels share m knots, and there are just enough
+              splits and levels to use up the rows.
+            - `num_cells` (`"mesh"`): the cells along each active column, or one number for each of the three
+              columns that span the most lengthscales. By default a row has m neighbours at most.
+    """
+
+    def __init__(self, num_neighbors: int, ordering: Any, neighbors: Any, **options: Any) -> None:
         self.num_neighbors = checked_count(num_neighbors, "num_neighbors")
         self.ordering = ordering if isinstance(ordering, str) else _checked_order(ordering)
         self.neighbors = neighbors if isinstance(neighbors, str) else _checked_neighbors(neighbors)
@@ -43,6 +74,7 @@ class GraphRule:
                 require_choice(value, name, choices)
         if isinstance(self.neighbors, Tensor):
             self.num_neighbors = self.neighbors.shape[1]
+        self.options = {name: _checked_option(name, value, neighbors) for name, value in options.items()}
 
     @property
     def is_tied_to_rows(self) -> bool:
@@ -52,7 +84,8 @@ class GraphRule:
     @property
     def follows_metric(self) -> bool:
         """Whether the graph changes with the kernel's metric. Given positions need an order that does not."""
-        if isinstance(self.neighbors, Tensor):
+        # Cells that are given by column lie in the inputs' own coordinates.
+        if isinstance(self.neighbors, Tensor) or isinstance(self.options.get("num_cells"), tuple):
             return False
         return self.neighbors != "previous" or (isinstance(self.ordering, str) and self.ordering == "maximin")
 
@@ -82,11 +115,21 @@ class GraphRule:
         if isinstance(self.neighbors, Tensor):
             return Graph(self._order(points), self.neighbors.to(device))
         positions = torch.arange(n, dtype=torch.int32, device=device)
-        if m == n - 1 or self.neighbors == "previous":
+        is_shaped = any(self.options.get(name) for name in ("num_knots", "num_cells"))
+        if m == n - 1 or (m == 0 and not is_shaped) or self.neighbors == "previous":
             previous = (positions.unsqueeze(-1) - 1 - positions[:m]).clamp_min(-1)
             # In the exact GP every row is a tail of the last, so one factorisation serves them all.
             return Graph(self._order(points), previous, positions.flip(0)[None] if m == n - 1 else None)
         order = self._order(points)
+        if self.neighbors in ("mra", "mesh"):
+            partition: Any = multiresolution_blocks if self.neighbors == "mra" else mesh_blocks
+            moves, group, blocks = partition(points.points[order].cpu().numpy(), m, **self.options)
+            return Graph.from_blocks(order[torch.from_numpy(moves).to(device)], group, blocks)
+        if self.neighbors == "grouped":
+            size = self.options.get("max_block_size") or min(2 * (m + 1), MAX_COMPILED_WIDTH)
+            require_small((n, min(size, n)), "The factor", "Use fewer neighbours or smaller blocks.")
+            nearest = points.nearest_earlier(order, m).cpu().numpy()
+            return Graph.from_blocks(order, *merge_neighborhoods(nearest, size))
         return Graph(order, points.nearest_earlier(order, m))
 
     def _order(self, points: PointSet) -> Tensor:
@@ -114,6 +157,23 @@ def checked_count(value: Any, name: str) -> int:
 def padding_last(neighbors: Tensor) -> Tensor:
     """Move each row's -1 entries to its end."""
     return neighbors.gather(-1, (neighbors < 0).byte().argsort(dim=-1, stable=True))
+
+
+def _checked_option(name: str, value: Any, neighbors: Any) -> Any:
+    if name not in _OPTIONS:
+        raise TypeError(
+            f"Unknown option {name!r}. The options of the neighbour rules are {', '.join(_OPTIONS)}."
+        )
+    rule, least = _OPTIONS[name]
+    if not (isinstance(neighbors, str) and neighbors == rule):
+        raise ValueError(f"{name} needs neighbors={rule!r}.")
+    if value is None:
+        return None
+    is_by_column = name == "num_cells" and np.ndim(value) == 1
+    counts = as_index(value, name).tolist() if is_by_column else [checked_count(value, name)]
+    if any(count < least for count in counts):
+        raise ValueError(f"{name} must be at least {least}; got {value}.")
+    return tuple(counts) if is_by_column else counts[0]
 
 
 def _checked_order(ordering: Any) -> Tensor:
