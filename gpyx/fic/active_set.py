@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import pairwise_distances_argmin
 from torch import Tensor
 
-from gpyx.core.checks import require_choice, require_finite, require_small
+from gpyx.core.checks import MAX_DENSE_ENTRIES, require_choice, require_finite, require_small
 from gpyx.core.cross import cross_kernel
 from gpyx.core.structure import metric_coordinates
 
@@ -79,7 +79,8 @@ def select_active_set(
     if method == "kmeans":
         return x[rows[_kmeans(x[rows], size, kernel, seed)]]
     assert kernel is not None
-    require_small((size, len(rows)), "A greedy selection", 'Use fewer points, or "kmeans".')
+    rows = rows[: MAX_DENSE_ENTRIES // size]
+    num_distinct = min(num_distinct, len(rows))
     per_row = {name: _per_row(given[name], name, x)[rows] for name in needed[1:]}
     search = _GreedySearch(kernel, x[rows], min(size, num_distinct), method, **per_row)
     return x[rows[search.run(num_distinct, num_candidates, tolerance, generator)]]

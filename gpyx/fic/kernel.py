@@ -3,6 +3,7 @@
 from copy import deepcopy
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
@@ -48,10 +49,10 @@ class FICKernel(ApproximationKernel):
         super().__init__(base_kernel, active_dims=active_dims)
         require_choice(approximation, "approximation", APPROXIMATIONS)
         self.approximation = approximation
-        points = (
-            inducing_points.detach() if isinstance(inducing_points, Tensor) else torch.tensor(inducing_points)
-        )
-        points = points.to(torch.promote_types(points.dtype, torch.float32), copy=True)
+        if not isinstance(inducing_points, Tensor):
+            inducing_points = torch.from_numpy(np.array(inducing_points))
+        least = torch.float32 if inducing_points.is_floating_point() else torch.float64
+        points = inducing_points.detach().to(torch.promote_types(inducing_points.dtype, least), copy=True)
         points = points.reshape(-1, 1) if points.dim() < 2 else points
         if self.active_dims is not None and points.shape[-1] > self.active_dims.max():
             points = points[..., self.active_dims]

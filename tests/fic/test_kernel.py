@@ -224,6 +224,11 @@ def test_a_large_offset_changes_nothing():
     assert_near(log_likelihood(shifted), log_likelihood(plain))
 
 
+def test_inducing_points_from_a_list_keep_their_digits():
+    for point in (1_700_000_001, 1_700_000_001.5):
+        assert FICKernel(kernels.RBFKernel(), [point]).inducing_points.tolist() == [[point]]
+
+
 def test_repeated_inducing_points_give_the_model_without_them():
     model = small_model()
     expected, kernel = log_likelihood(model), model.covar_module

@@ -2,6 +2,7 @@ import unittest
 
 import pytest
 import torch
+from linear_operator import settings
 from linear_operator.operators import DiagLinearOperator
 from linear_operator.test import linear_operator_test_case
 
@@ -105,6 +106,19 @@ def test_root_with_zeros_on_the_diagonal(zeros):
     diagonal[:zeros] = 0
     root = FICLinearOperator(factor, diagonal).root_decomposition().root.to_dense()
     assert_near(root @ root.mT, dense(factor, diagonal), 1e-7)
+
+
+def test_the_root_is_the_cholesky_factor_when_fast_roots_are_off():
+    parts = random_parts(20, 3, (2,))
+    with settings.fast_computations(covar_root_decomposition=False):
+        root = FICLinearOperator(*parts).root_decomposition().root.to_dense()
+    assert_near(root, torch.linalg.cholesky(dense(*parts)))
+
+
+@pytest.mark.parametrize("rows", [slice(-2, None), slice(1, 20, 2)])
+def test_blocks_off_the_diagonal(rows):
+    parts = random_parts(20, 3, (2,))
+    assert_near(FICLinearOperator(*parts)[..., rows, :].to_dense(), dense(*parts)[..., rows, :])
 
 
 def test_nothing_is_square_in_the_rows():
