@@ -169,7 +169,9 @@ def orthonormalizer(columns: Tensor) -> Tensor:
     norms = norms.where(norms > 0, 1.0)
     _, singular_values, directions = torch.linalg.svd(triangle / norms, full_matrices=False)
     is_kept = singular_values > torch.finfo(columns.dtype).eps ** (2 / 3)
-    return (directions / norms).mT * singular_values.reciprocal().where(is_kept, 0.0).unsqueeze(-2)
+    change = (directions / norms).mT * singular_values.reciprocal().where(is_kept, 0.0).unsqueeze(-2)
+    # Rotating back keeps columns that were orthogonal apart, such as those of outputs in different units.
+    return change @ directions if is_kept.all() and directions.shape[-1] == directions.shape[-2] else change
 
 
 def find_basis_mean(model: torch.nn.Module) -> BasisMean | None:

@@ -26,7 +26,19 @@ MAX_RECORDED_PAIRS = 2**23
 """Above this many pairs, the kernel is evaluated again in the backward pass instead of being recorded."""
 
 
-def conditional_weights(kernel: MemberKernel, x: Tensor, diagonal: Tensor, pattern: Pattern) -> Tensor:
+def latent_nugget(kernel: MemberKernel, x: Tensor, *, for_precision: bool = False) -> Tensor:
+    """Variances, one for each row, that keep blocks of coincident or very smooth latent values regular.
+
+    A precision matrix squares the weights, and so needs larger ones.
+    """
+    variances = kernel.variances(x)
+    share = 1e-5 if variances.dtype == torch.float32 else 1e-8 if for_precision else 1e-10
+    return share * variances.where(variances > 0, 1e-3 * variances.mean()).double() + 1e-300
+
+
+def conditional_weights(
+    kernel: MemberKernel, x: Tensor, diagonal: Tensor, pattern: Pattern, *, may_fail: bool = False
+) -> Tensor:
     """Regress each row's variable on the others in its row, under the covariance `kernel(x) + diag(diagonal)`.
 
     With coefficients b and residual variance v, the row is (1, -b) / sqrt(v). Cost: O(width^3) a block.
@@ -34,6 +46,7 @@ def conditional_weights(kernel: MemberKernel, x: Tensor, diagonal: Tensor, patte
     Args:
         x: `(variables, d)`.
         diagonal: `(variables,)`.
+        may_fail: Give a singular block's rows zero as their first weight, instead of adding jitter.
 
     Returns:
         `(rows, width)`, in float64, with zeros at the padding.
@@ -42,7 +55,9 @@ def conditional_weights(kernel: MemberKernel, x: Tensor, diagonal: Tensor, patte
     if is_compiled and (terms := kernel.terms(x)):
         profiles, coordinates, variances = zip(*terms, strict=True)
         layout = (list(profiles), [part.shape[-1] for part in coordinates])
-        return _FromTerms.apply(pattern, layout, torch.stack(variances), torch.cat(coordinates, -1), diagonal)
+        return _FromTerms.apply(
+            pattern, may_fail, layout, torch.stack(variances), torch.cat(coordinates, -1), diagonal
+        )
 
     backend = compiled("pairs") if is_compiled else portable_pairs
     tables = _tables(backend, pattern)
@@ -51,7 +66,7 @@ def conditional_weights(kernel: MemberKernel, x: Tensor, diagonal: Tensor, patte
         values = [checkpoint(on_pairs, table.left, table.right, use_reentrant=False) for table in tables]
     else:
         values = [on_pairs(table.left, table.right) for table in tables]
-    return _FromPairs.apply(backend, pattern, tables, diagonal, *values)
+    return _FromPairs.apply(backend, pattern, may_fail, tables, diagonal, *values)
 
 
 def _tables(backend: ModuleType, pattern: Pattern) -> list[PairTable]:
@@ -66,12 +81,14 @@ def _tables(backend: ModuleType, pattern: Pattern) -> list[PairTable]:
     return pattern.cache[backend.__name__]
 
 
-def _with_jitter(pattern: Pattern, factor: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+def _with_jitter(
+    pattern: Pattern, may_fail: bool, factor: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
     """Call `factor(jitter)` until every block succeeds, inflating the diagonals of those that fail."""
     leaders = pattern.blocks[:, 0]
     jitter = leaders.new_zeros(len(leaders), dtype=torch.float64)
     weights = factor(jitter)
-    while (has_failed := ~(weights[:, 0] > 0)[leaders]).any():
+    while not may_fail and (has_failed := ~(weights[:, 0] > 0)[leaders]).any():
         if jitter.max() > MAX_JITTER / 2:
             raise NotPSDError("The kernel is not positive definite, or gives NaN. Check its parameters.")
         jitter = jitter.where(~has_failed, (100 * jitter).clamp_min(1e-12))
@@ -85,12 +102,18 @@ def _with_jitter(pattern: Pattern, factor: Callable[[Tensor], Tensor]) -> tuple[
 class _FromTerms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, pattern: Pattern, layout: Any, variances: Tensor, coordinates: Tensor, diagonal: Tensor
+        ctx: Any,
+        pattern: Pattern,
+        may_fail: bool,
+        layout: Any,
+        variances: Tensor,
+        coordinates: Tensor,
+        diagonal: Tensor,
     ) -> Tensor:
         backend = compiled("terms")
         terms = backend.pack(*layout, variances, coordinates)
         weights, jitter = _with_jitter(
-            pattern, lambda jitter: backend.factor(pattern, terms, diagonal, jitter)
+            pattern, may_fail, lambda jitter: backend.factor(pattern, terms, diagonal, jitter)
         )
         ctx.pattern, ctx.terms = pattern, terms
         ctx.save_for_backward(diagonal, jitter, weights)
@@ -99,13 +122,24 @@ class _FromTerms(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *compiled("terms").adjoint(ctx.pattern, ctx.terms, *ctx.saved_tensors, by_weights)
+        return (
+            None,
+            None,
+            None,
+            *compiled("terms").adjoint(ctx.pattern, ctx.terms, *ctx.saved_tensors, by_weights),
+        )
 
 
 class _FromPairs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, backend: Any, pattern: Pattern, tables: list[PairTable], diagonal: Tensor, *values: Tensor
+        ctx: Any,
+        backend: Any,
+        pattern: Pattern,
+        may_fail: bool,
+        tables: list[PairTable],
+        diagonal: Tensor,
+        *values: Tensor,
     ) -> Tensor:
         ctx.backend, ctx.pattern, ctx.tables = backend, pattern, tables
         ctx.sizes = [len(table.blocks) for table in tables]
@@ -119,7 +153,7 @@ class _FromPairs(torch.autograd.Function):
                 backend.factor(pattern, table, table_values, diagonal, table_jitter, weights)
             return weights
 
-        weights, jitter = _with_jitter(pattern, factor)
+        weights, jitter = _with_jitter(pattern, may_fail, factor)
         ctx.save_for_backward(diagonal, jitter, weights, *values)
         return weights
 
@@ -136,4 +170,4 @@ class _FromPairs(torch.autograd.Function):
             )
             by_values.append(by_table_values)
             by_diagonal += by_table_diagonal
-        return None, None, None, by_diagonal, *by_values
+        return None, None, None, None, by_diagonal, *by_values

@@ -10,15 +10,18 @@ from torch import Tensor
 from gpyx.core.checks import require_choice
 from gpyx.core.strategy import Posterior
 from gpyx.core.wrapper import ApproximationKernel
+from gpyx.vecchia.batch import Batch, Member
 from gpyx.vecchia.conditionals import conditional_weights
-from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.graphs import GraphRule, checked_count
-from gpyx.vecchia.members import Members, compact
+from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
+from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
+from gpyx.vecchia.latent.posterior import LatentPosterior
+from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
 from gpyx.vecchia.operator import VecchiaLinearOperator
-from gpyx.vecchia.plan import PlanCache
+from gpyx.vecchia.plan import Plan, PlanCache
 from gpyx.vecchia.posterior import ResponsePosterior
 
-VARIANTS = ("response",)
+VARIANTS = ("response", "latent", "sgv")
 
 
 class VecchiaKernel(ApproximationKernel):
@@ -35,11 +38,17 @@ class VecchiaKernel(ApproximationKernel):
         num_neighbors: m.
         ordering: `"maximin"`, `"random"`, `"coordinate"`, `"none"`, or indices whose entry i is the row at
             position i.
-        neighbors: `"nearest"`, `"previous"`, or an `(n, m)` table of earlier positions, padded with -1.
-        variant: `"response"`.
+        neighbors: `"nearest"`, `"previous"`, `"grouped"`, `"mra"`, `"mesh"`, or an `(n, m)` table of earlier
+            positions, padded with -1.
+        variant: What a row is conditioned on: its neighbours' observations (`"response"`), their latent
+            values (`"latent"`), or as many latent values as cause no fill-in (`"sgv"`).
+        prediction: For the response variant: condition test points on the `"nearest"` observations, or on
+            the latent values of the `"response_first"` posterior.
         num_prediction_neighbors: The observations that a test point is conditioned on, by default about
             2 m. It also gets a third as many earlier test points.
         active_dims: The columns to pass to the base kernel.
+        **neighbor_options: `max_block_size` for `"grouped"`; `num_levels`, `num_splits` and `num_knots` for
+            `"mra"`; `num_cells` for `"mesh"`. See `GraphRule`.
     """
 
     def __init__(
@@ -50,13 +59,15 @@ class VecchiaKernel(ApproximationKernel):
         ordering: Any = "maximin",
         neighbors: Any = "nearest",
         variant: str = "response",
+        prediction: str = "nearest",
         num_prediction_neighbors: int | None = None,
         active_dims: Any = None,
         **neighbor_options: Any,
     ) -> None:
         super().__init__(base_kernel, active_dims=active_dims)
         require_choice(variant, "variant", VARIANTS)
-        self.variant = variant
+        require_choice(prediction, "prediction", ["nearest", "response_first"])
+        self.variant, self.prediction = variant, prediction
         self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         if num_prediction_neighbors is not None:
             num_prediction_neighbors = max(
@@ -95,27 +106,67 @@ class VecchiaKernel(ApproximationKernel):
         return self.plans.is_stale
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
-        batch_shape = Members(self.batch_shape, x.shape[:-2], noise.shape[:-1], scale.shape).shape
-        x, noise, scale = compact(x, 2), compact(noise, 1), compact(scale, 0)
-        members = Members(self.batch_shape, x.shape[:-2], noise.shape[:-1], scale.shape)
-        kernels = [MemberKernel(self.base_kernel, members.shape, index) for index in members.indices]
-        inputs = members.unbind(x, 2)
-        plans = self.plans.get(kernels, inputs, is_exact=not self.training)
-        relative_noise = members.unbind(noise / scale.unsqueeze(-1), 1)
-        weights = [
-            conditional_weights(
-                kernel, rows.index_select(0, plan.rows), variances[plan.rows], plan.pattern
-            ).to(x.dtype)
-            for kernel, rows, variances, plan in zip(kernels, inputs, relative_noise, plans, strict=True)
-        ]
-        covariance = VecchiaLinearOperator.from_members(members, plans, weights)
-        if scale.requires_grad or (scale != 1).any():
-            covariance = covariance._mul_constant(scale)
-        return covariance._expand_batch(batch_shape) if covariance.batch_shape != batch_shape else covariance
+        batch = Batch(self.base_kernel, x, noise, scale)
+        if self._is_response(batch):
+            plans = self._plans_of(batch)
+            weights = [_response_weights(member, plan) for member, plan in zip(batch, plans, strict=True)]
+            covariance = VecchiaLinearOperator.from_members(batch.members, plans, weights)
+        else:
+            systems = self._systems(batch, self.variant)
+            plans, weights = [system.plan for system in systems], [system.weights for system in systems]
+            covariance = LatentVecchiaLinearOperator.from_members(batch.members, plans, weights, x.dtype)
+        return (
+            covariance if covariance.batch_shape == batch.shape else covariance.expand(*batch.shape, -1, -1)
+        )
 
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        return ResponsePosterior(self.base_kernel, x, noise, scale, columns, self.num_prediction_neighbors)
+        return self.posterior(Batch(self.base_kernel, x, noise, scale), columns, self.variant)
+
+    def posterior(self, batch: Batch, columns: Tensor, variant: str) -> Posterior:
+        arguments = (batch, columns, self.num_prediction_neighbors)
+        if variant == "response" and self.prediction == "response_first":
+            variant = self.prediction
+        if variant == "response" or self._is_exact(batch):
+            return ResponsePosterior(*arguments)
+        return LatentPosterior(self._systems(batch, variant), *arguments)
+
+    def latent_priors(self, batch: Batch, variant: str) -> list[LatentPrior]:
+        """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
+        priors = []
+        for (kernel, x, _, scale), plan in zip(batch, self._plans_of(batch), strict=True):
+            if variant == "response_first":
+                points, count = kernel.point_set(x), min(max(self.num_neighbors, 1), len(x))
+                layout = response_first_plan(
+                    plan, plan.slots[points.nearest(points.points[plan.rows], count)]
+                )
+            else:
+                layout = latent_plan(plan, variant)
+            priors.append(LatentPrior(kernel, x, scale, layout))
+        return priors
+
+    def _systems(self, batch: Batch, variant: str) -> list[LatentSystem]:
+        pairs = zip(self.latent_priors(batch, variant), batch, strict=True)
+        return [prior.given_noise(member.noise[prior.plan.rows]) for prior, member in pairs]
+
+    def _plans_of(self, batch: Batch) -> list[Plan]:
+        return self.plans.get(batch.kernels, batch.inputs, is_exact=not self.training)
+
+    def _is_exact(self, batch: Batch) -> bool:
+        return self.num_neighbors >= batch.x.shape[-2] - 1 and isinstance(self.plans.rule.neighbors, str)
+
+    def _is_response(self, batch: Batch) -> bool:
+        """The variants coincide without noise or with all neighbours, and the response one is the cheapest."""
+        return self.variant == "response" or self._is_exact(batch) or not batch.noise.any()
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         # The approximation belongs to a set of noisy observations, and not to a pair of inputs.
         return self.base_kernel(x1, x2).to_dense()
+
+
+def _response_weights(member: Member, plan: Plan) -> Tensor:
+    kernel, x, noise, scale = member
+    weights = conditional_weights(
+        kernel, x.index_select(0, plan.rows), (noise / scale)[plan.rows], plan.pattern
+    )
+    # The weights are the largest array there is, and an outer scale is rare.
+    return (weights * scale.rsqrt() if scale.requires_grad or scale != 1 else weights).to(x.dtype)

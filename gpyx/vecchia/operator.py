@@ -14,7 +14,8 @@ from gpyx.vecchia.members import Members, compact
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.plan import Plan
 
-Step = Callable[[Pattern, Tensor, Tensor], Tensor]
+Map = Callable[[Any, Tensor, Tensor], Tensor]
+"""A linear map of float64 `(n, k)` columns in the order of slots: `map(plan, weights, columns)`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +26,10 @@ class PlanHandle:
 
 
 class PlannedOperator(LinearOperator):
-    """An operator whose batch members each have weights `(n, width)` and a plan.
+    """An operator whose batch members each have a plan, and weights in its pattern.
 
     Args:
-        weights: `(*batch, n, width)`, in the order of the plan's slots.
+        weights: `(*batch, rows, width)`.
         numbers: `(*batch, 1, 1)`: which plan each member has. As a tensor it follows batch indexing.
         handle: The plans.
     """
@@ -38,18 +39,33 @@ class PlannedOperator(LinearOperator):
         self.weights, self.numbers, self.handle = weights, numbers, handle
 
     @classmethod
-    def from_members(cls, members: Members, plans: Sequence[Any], weights: Sequence[Tensor]) -> Self:
+    def from_members(
+        cls,
+        members: Members,
+        plans: Sequence[Any],
+        weights: Sequence[Tensor],
+        dtype: torch.dtype | None = None,
+    ) -> Self:
         width = max(part.shape[-1] for part in weights)
         pad = torch.nn.functional.pad
         stacked = members.stack(
             [w if w.shape[-1] == width else pad(w, (0, width - w.shape[-1])) for w in weights]
         )
-        numbers = torch.arange(len(plans), device=stacked.device).to(stacked).view(*members.shape, 1, 1)
+        numbers = (
+            torch.arange(len(plans), device=stacked.device)
+            .to(dtype or stacked.dtype)
+            .view(*members.shape, 1, 1)
+        )
         return cls.from_plans(plans, stacked, numbers)
 
     @classmethod
     def from_plans(cls, plans: Sequence[Any], weights: Tensor, numbers: Tensor) -> Self:
         return cls(weights, numbers, handle=PlanHandle(plans))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of `numbers`, so that weights whose sums cancel can stay in float64."""
+        return self.numbers.dtype
 
     def map_members(self, function: Callable[..., Sequence[Tensor]], columns: Tensor) -> list[Tensor]:
         """`Members.map` for `function(plan, weights, columns)`, whose columns are in the order of slots."""
@@ -59,14 +75,15 @@ class PlannedOperator(LinearOperator):
         member_weights = members.unbind(weights, 2)
 
         def call(number: int, copies: Tensor) -> Sequence[Tensor]:
-            plan = plans[number]
-            return function(plan, member_weights[number], copies.index_select(1, plan.rows))
+            plan, own = plans[number], member_weights[number]
+            own = own if own.shape[-1] == plan.pattern.width else own[:, : plan.pattern.width]
+            return function(plan, own, copies.index_select(1, plan.rows))
 
         batch_shape = torch.broadcast_shapes(self.batch_shape, columns.shape[:-2])
         return members.map(call, columns.expand(*batch_shape, -1, -1))
 
-    def transform(self, function: Callable[[Any, Tensor, Tensor], Tensor], columns: Tensor) -> Tensor:
-        """Apply `function(plan, weights, columns)`, a linear map of `(n, k)` columns in the order of slots."""
+    def transform(self, function: Map, columns: Tensor) -> Tensor:
+        """Apply each member's map to columns `(*batch, n, k)` in the caller's order."""
         if columns.dim() == 1:
             return self.transform(function, columns.unsqueeze(-1)).squeeze(-1)
 
@@ -77,7 +94,8 @@ class PlannedOperator(LinearOperator):
         return self.map_members(call, columns)[0]
 
     def _size(self) -> torch.Size:
-        return torch.Size((*self.weights.shape[:-1], self.weights.shape[-2]))
+        n = len(self.handle.plans[0].rows)
+        return torch.Size((*self.weights.shape[:-2], n, n))
 
     def _expand_batch(self, batch_shape: torch.Size) -> Self:
         return type(self)(*(part.expand(*batch_shape, -1, -1) for part in self._args), **self._kwargs)
@@ -100,13 +118,18 @@ class VecchiaLinearOperator(PlannedOperator, StructuredLinearOperator):
 
     def _whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         def whiten(plan: Plan, weights: Tensor, copies: Tensor) -> list[Tensor]:
-            product, first = sparse.whiten(
-                plan.pattern, _trimmed(plan, weights), side_by_side(copies).double()
-            )
-            return [one_by_one(product, copies), (-2 * first.double().log().sum()).expand(len(copies), 1, 1)]
+            product, logdet = self._whiten_member(plan, weights, side_by_side(copies).double())
+            return [one_by_one(product, copies), logdet.expand(len(copies), 1, 1)]
 
         whitened, logdet = self.map_members(whiten, columns)
         return whitened, logdet[..., 0, 0].to(self.dtype)
+
+    def _whiten_member(self, plan: Any, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        product, first = sparse.whiten(plan.pattern, weights, columns)
+        return product, -2 * first.double().log().sum()
+
+    def _variances_of_member(self, plan: Any, weights: Tensor) -> Tensor:
+        return sparse.variances(plan.pattern, weights)
 
     def _inv_matmul(self, columns: Tensor) -> Tensor:
         return self.transform(_chain(sparse.multiply, sparse.multiply_transposed), columns)
@@ -115,14 +138,16 @@ class VecchiaLinearOperator(PlannedOperator, StructuredLinearOperator):
         return self.transform(_chain(sparse.solve_transposed, sparse.solve), rhs)
 
     def _root(self) -> LinearOperator:
-        return _Factor(*self._args, handle=self.handle, steps=(sparse.solve, sparse.solve_transposed))
+        maps = (_chain(sparse.solve), _chain(sparse.solve_transposed))
+        return MapOperator(*self._args, handle=self.handle, maps=maps)
 
     def _inv_root(self) -> LinearOperator:
-        return _Factor(*self._args, handle=self.handle, steps=(sparse.multiply_transposed, sparse.multiply))
+        maps = (_chain(sparse.multiply_transposed), _chain(sparse.multiply))
+        return MapOperator(*self._args, handle=self.handle, maps=maps)
 
     def _diagonal(self) -> Tensor:
         def variances(plan: Plan, weights: Tensor, copies: Tensor) -> list[Tensor]:
-            result = sparse.variances(plan.pattern, _trimmed(plan, weights))[plan.slots]
+            result = self._variances_of_member(plan, weights)[plan.slots].to(self.dtype)
             return [result.unsqueeze(-1).expand(len(copies), -1, -1)]
 
         return self.map_members(variances, self.weights.new_empty(self.shape[-1], 0))[0].squeeze(-1)
@@ -134,20 +159,18 @@ class VecchiaLinearOperator(PlannedOperator, StructuredLinearOperator):
         return type(self)(weights, self.numbers.expand(*weights.shape[:-2], 1, 1), handle=self.handle)
 
 
-class _Factor(PlannedOperator):
-    """W, its transpose or one of their inverses. `steps` are the products with it and with its transpose."""
+class MapOperator(PlannedOperator):
+    """A square matrix, such as W or its inverse. `maps` are the products with it and with its transpose."""
 
-    def __init__(
-        self, weights: Tensor, numbers: Tensor, *, handle: PlanHandle, steps: Sequence[Step]
-    ) -> None:
-        super().__init__(weights, numbers, handle=handle, steps=steps)
-        self.steps = steps
+    def __init__(self, weights: Tensor, numbers: Tensor, *, handle: PlanHandle, maps: Sequence[Map]) -> None:
+        super().__init__(weights, numbers, handle=handle, maps=maps)
+        self.maps = maps
 
     def _matmul(self, rhs: Tensor) -> Tensor:
-        return self.transform(_chain(self.steps[0]), rhs)
+        return self.transform(self.maps[0], rhs)
 
     def _transpose_nonbatch(self) -> Self:
-        return type(self)(*self._args, handle=self.handle, steps=self.steps[::-1])
+        return type(self)(*self._args, handle=self.handle, maps=self.maps[::-1])
 
 
 def side_by_side(copies: Tensor) -> Tensor:
@@ -160,14 +183,10 @@ def one_by_one(columns: Tensor, copies: Tensor) -> Tensor:
     return columns.unflatten(1, (len(copies), copies.shape[-1])).transpose(0, 1)
 
 
-def _trimmed(plan: Plan, weights: Tensor) -> Tensor:
-    return weights if weights.shape[-1] == plan.pattern.width else weights[:, : plan.pattern.width]
-
-
-def _chain(*steps: Step) -> Callable[[Plan, Tensor, Tensor], Tensor]:
+def _chain(*steps: Callable[[Pattern, Tensor, Tensor], Tensor]) -> Map:
     def apply(plan: Plan, weights: Tensor, columns: Tensor) -> Tensor:
         for step in steps:
-            columns = step(plan.pattern, _trimmed(plan, weights), columns)
+            columns = step(plan.pattern, weights, columns)
         return columns
 
     return apply

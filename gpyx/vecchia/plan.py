@@ -37,7 +37,10 @@ class Plan:
         indices = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
         groups = None if graph.groups is None else to_slot[graph.groups]
         if groups is not None:
-            groups = groups[groups[:, 0].argsort()]
+            # Blocks are factored eight at a time, so those of like size go together, within tiles that stay in cache.
+            leaders = groups[:, 0].long()
+            sizes = (indices[leaders] >= 0).sum(-1)
+            groups = groups[(leaders // 2048 * (indices.shape[1] + 1) + sizes).argsort(stable=True)]
         return cls(rows, Pattern.from_padded(to_slot[indices], slots, groups))
 
     @cached_property

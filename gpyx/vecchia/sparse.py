@@ -7,10 +7,13 @@ Products and solves cost O(rows width k).
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from gpyx.vecchia import backends
 from gpyx.vecchia.backends import compiled, has_compiled_rows
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.portable import sparse as portable_sparse
@@ -50,14 +53,29 @@ def variances(pattern: Pattern, weights: Tensor) -> Tensor:
     return _Variances.apply(pattern, weights)
 
 
+def triangle_variances(factor: csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
+    """The diagonal of inv(factor.T @ factor) from row `first` on, for a factor that is triangular in `sequence`."""
+    lower = csr_array(factor[sequence][:, sequence].sorted_indices())
+    targets = sequence.argsort()[first:]
+    is_small = len(sequence) <= 2 * backends.MAX_PORTABLE_ROWS
+    return torch.from_numpy(
+        (portable_sparse if is_small else compiled("sparse")).inverse_diagonal(lower, targets)
+    )
+
+
+def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of `left @ right.T` that lie in the pattern, in float64. Not differentiable."""
+    return _backend(pattern).sampled_outer(pattern, left, right)
+
+
 def _backend(pattern: Pattern) -> ModuleType:
     return compiled("sparse") if has_compiled_rows(pattern) else portable_sparse
 
 
-def _on_host(name: str, pattern: Pattern, *arguments: Any) -> Tensor:
-    """Run a recursion over the rows, which is sequential and so suits no GPU."""
+def _solve_on_host(pattern: Pattern, *arguments: Any) -> Tensor:
+    """The recursion over the rows is sequential, and so suits no GPU."""
     host = pattern.on(torch.device("cpu"))
-    return getattr(_backend(host), name)(host, *arguments).to(pattern.indices.device)
+    return _backend(host).solve(host, *arguments).to(pattern.indices.device)
 
 
 class _Whiten(torch.autograd.Function):
@@ -73,7 +91,7 @@ class _Whiten(torch.autograd.Function):
         (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
         by_weights = by_columns = None
         if ctx.needs_input_grad[1]:
-            by_weights = backend.sampled_outer(ctx.pattern, by_product, columns)
+            by_weights = sampled_outer(ctx.pattern, by_product, columns)
             by_weights[:, 0] += by_first
         if ctx.needs_input_grad[2]:
             by_columns = backend.multiply_transposed(ctx.pattern, weights, by_product, len(columns))
@@ -91,14 +109,14 @@ class _MultiplyTransposed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
         (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
-        by_weights = backend.sampled_outer(ctx.pattern, columns, by_product)
+        by_weights = sampled_outer(ctx.pattern, columns, by_product)
         return None, by_weights, backend.multiply(ctx.pattern, weights, by_product), None
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-        solution = _on_host("solve", pattern, weights, columns, transposed)
+        solution = _solve_on_host(pattern, weights, columns, transposed)
         ctx.pattern, ctx.transposed = pattern, transposed
         ctx.save_for_backward(weights, solution)
         return solution
@@ -107,9 +125,9 @@ class _Solve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
-        by_columns = _on_host("solve", ctx.pattern, weights, by_solution, not ctx.transposed)
+        by_columns = _solve_on_host(ctx.pattern, weights, by_solution, not ctx.transposed)
         sides = (solution, -by_columns) if ctx.transposed else (-by_columns, solution)
-        return None, _backend(ctx.pattern).sampled_outer(ctx.pattern, *sides), by_columns, None
+        return None, sampled_outer(ctx.pattern, *sides), by_columns, None
 
 
 class _Variances(torch.autograd.Function):
@@ -117,7 +135,9 @@ class _Variances(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, weights: Tensor) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(weights)
-        return _on_host("inverse_diagonal", pattern, weights).to(weights.dtype)
+        host = pattern.on(torch.device("cpu"))
+        factor = portable_sparse.to_scipy(host, weights, len(weights))
+        return triangle_variances(factor, host.order.numpy()).to(weights)
 
     @staticmethod
     @once_differentiable
@@ -128,5 +148,5 @@ class _Variances(torch.autograd.Function):
             units = (torch.arange(n, device=rows.device).unsqueeze(-1) == rows).double()
             roots = solve_transposed(pattern, weights, units)
             covariances = solve(pattern, weights, roots)
-            total -= 2 * _backend(pattern).sampled_outer(pattern, roots * by_variances[rows], covariances)
+            total -= 2 * sampled_outer(pattern, roots * by_variances[rows], covariances)
         return None, total

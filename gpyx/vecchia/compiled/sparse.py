@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import leading_zeros
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store
@@ -59,24 +60,18 @@ def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) 
     )
 
 
-def inverse_diagonal(pattern: Pattern, weights: Tensor) -> Tensor:
-    """The diagonal of inv(W.T @ W), exactly.
+def inverse_diagonal(lower: csr_array, targets: np.ndarray) -> np.ndarray:
+    """Some of the diagonal of inv(lower.T @ lower), exactly. Each row of `lower` ends on its diagonal.
 
-    Cost: O(width) for each row and each of its ancestors, of which a maximin ordering at low dimension
-    leaves O(width log(rows)).
+    Cost: O(width) for each target and each of its ancestors, of which a maximin ordering at low dimension
+    leaves O(width log(rows)). Targets that are near in space should be near in the list.
     """
-    sequence = pattern.order.long()
-    positions = sequence.argsort().int()
-    # In sequence order, so that the rows to visit can be flagged in a bit set and read off downwards.
-    earlier = positions[pattern.indices[sequence]].numpy()
-    arguments = (earlier, pattern.lengths[sequence].numpy(), floats(weights[sequence]), positions.numpy())
-    result = np.empty(len(weights))
+    arguments = (lower.indptr.astype(np.int64), lower.indices.astype(np.int32, copy=False), lower.data)
+    result, targets = np.empty(len(targets)), targets.astype(np.int64)
     in_threads(
-        lambda start, stop: _inverse_diagonal(start, stop, *arguments, result),
-        len(result),
-        100 * pattern.width,
+        lambda start, stop: _inverse_diagonal(start, stop, *arguments, targets, result), len(result), 3000
     )
-    return torch.from_numpy(result)
+    return result
 
 
 def _arrays(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
@@ -158,15 +153,15 @@ def _solve(
 def _inverse_diagonal(
     start: int,
     stop: int,
+    starts: np.ndarray,
     earlier: np.ndarray,
-    lengths: np.ndarray,
     weights: np.ndarray,
     positions: np.ndarray,
     result: np.ndarray,
 ) -> None:
-    """Solve W.T r = e_i for a tile of rows i at once, over their ancestors alone, and sum the squares of r."""
-    pending, totals = scratch(len(weights) * _VECTORS_PER_TILE), scratch(_VECTORS_PER_TILE)
-    solved, flags = scratch(_VECTORS_PER_TILE), np.zeros(len(weights) // 64 + 1, np.int64)
+    """Solve lower.T r = e_i for a tile of rows i, over their ancestors alone, and sum the squares of r."""
+    pending, totals = scratch(len(starts) * _VECTORS_PER_TILE), scratch(_VECTORS_PER_TILE)
+    solved, flags = scratch(_VECTORS_PER_TILE), np.zeros(len(starts) // 64 + 1, np.int64)
     for first in range(start, stop, _VECTORS_PER_TILE * LANES):
         count = min(_VECTORS_PER_TILE * LANES, stop - first)
         for target in range(count):
@@ -178,14 +173,14 @@ def _inverse_diagonal(
                 bit = 63 - leading_zeros(flags[word])
                 flags[word] ^= 1 << bit
                 position = word * 64 + bit
-                inverse = 1 / weights[position, 0]
+                inverse = 1 / weights[starts[position + 1] - 1]
                 for vector in range(_VECTORS_PER_TILE):
                     value = load(pending, position * _VECTORS_PER_TILE + vector) * inverse
                     store(pending, position * _VECTORS_PER_TILE + vector, broadcast(0.0))
                     store(solved, vector, value)
                     store(totals, vector, load(totals, vector) + value * value)
-                for k in range(1, lengths[position]):
-                    parent, weight = earlier[position, k], weights[position, k]
+                for k in range(np.uint64(starts[position]), np.uint64(starts[position + 1] - 1)):
+                    parent, weight = earlier[k], weights[k]
                     flags[np.uint32(parent >> 6)] |= 1 << (parent & 63)
                     for vector in range(_VECTORS_PER_TILE):
                         entry = parent * _VECTORS_PER_TILE + vector

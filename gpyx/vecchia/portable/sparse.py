@@ -38,8 +38,7 @@ def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-    """inv(W) @ columns, or inv(W.T) @ columns. The recursion is sequential, so it runs on the host."""
-    pattern = pattern.on(torch.device("cpu"))
+    """inv(W) @ columns, or inv(W.T) @ columns. The pattern is on the host."""
     sequence = pattern.order.numpy()
     matrix = to_scipy(pattern, weights, len(weights))[sequence][:, sequence]
     ordered = columns.detach().cpu().double().numpy()[sequence]
@@ -48,13 +47,10 @@ def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) 
     return torch.from_numpy(result).to(columns)
 
 
-def inverse_diagonal(pattern: Pattern, weights: Tensor) -> Tensor:
-    """The diagonal of inv(W.T @ W), exactly. Cost: O(rows^2 width), so for small factors only."""
-    return (
-        solve(pattern, weights, torch.eye(len(weights)).to(weights.device, torch.float64), False)
-        .square()
-        .sum(-1)
-    )
+def inverse_diagonal(lower: csr_array, targets: np.ndarray) -> np.ndarray:
+    """Some of the diagonal of inv(lower.T @ lower). Cost: O(entries) each, so for small factors only."""
+    units = np.equal.outer(np.arange(lower.shape[0]), targets).astype(float)
+    return np.square(spsolve_triangular(lower.T, units, lower=False)).sum(0)
 
 
 def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> csr_array:

@@ -1,0 +1,1 @@
+"""The variants that condition on latent values, and non-Gaussian data on top of them."""

@@ -1,0 +1,102 @@
+"""The joint density of latent values f and observations y, as N(J [f; y]; 0, I) |J| with J sparse."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gpyx.vecchia import sparse
+from gpyx.vecchia.conditionals import conditional_weights, latent_nugget
+from gpyx.vecchia.covariance import MemberKernel
+from gpyx.vecchia.latent import precision
+from gpyx.vecchia.latent.layout import LatentPlan
+
+
+class LatentPrior:
+    """One member's kernel on a plan. `x` is in the caller's order, and all else in the order of slots."""
+
+    def __init__(self, kernel: MemberKernel, x: Tensor, scale: Tensor, plan: LatentPlan) -> None:
+        self.plan, self._kernel, self._scale = plan, kernel, scale.double()
+        self._x = x.index_select(0, plan.rows)
+        self._nugget: Tensor | None = None
+        self._fixed: Tensor | None = None
+
+    def given_noise(self, noise: Tensor) -> "LatentSystem":
+        noise = noise.double()
+        noise = noise.clamp_min(1e-12 * noise.detach().median() + 1e-150)
+        conditionals = self._conditionals(noise / self._scale) if self._fixed is None else self._fixed
+        # Without observations among the neighbours the noise plays no part, and one result serves any.
+        self._fixed = None if self.plan.has_observations else conditionals
+        inverse = torch.zeros_like(noise) if self.plan.is_response_first else noise.rsqrt()
+        observations = torch.nn.functional.pad(
+            torch.stack([inverse, -inverse], 1), (0, conditionals.shape[1] - 2)
+        )
+        return LatentSystem(self.plan, torch.cat([conditionals, observations]))
+
+    def _conditionals(self, noise: Tensor) -> Tensor:
+        def compute(nugget: Tensor, **options: bool) -> Tensor:
+            x, diagonal = self._x, nugget
+            if self.plan.has_observations:
+                x, diagonal = torch.cat([x, x]), torch.cat([nugget, nugget + noise])
+            return conditional_weights(self._kernel, x, diagonal, self.plan.conditionals, **options)
+
+        if self._nugget is None:
+            # Repeated points or a very smooth kernel make latent values all but determined by each other.
+            # Only then do they get a nugget, without which the posterior precision would drown in rounding.
+            nugget = latent_nugget(self._kernel, self._x, for_precision=True)
+            weights = compute(torch.zeros_like(nugget), may_fail=True)
+            first = weights.detach()[:, 0]
+            if ((first > 0) & (first.square() * nugget < 10)).all():
+                self._nugget = torch.zeros_like(nugget)
+                return weights * self._scale.rsqrt()
+            self._nugget = nugget
+        return compute(self._nugget) * self._scale.rsqrt()
+
+
+class LatentSystem:
+    """Algebra with J, whose weights are `(2 n, width)`. Columns are float64, `(n, k)`, in the order of slots."""
+
+    def __init__(self, plan: LatentPlan, weights: Tensor, factor: precision.Factor | None = None) -> None:
+        self.plan, self.weights, self.n = plan, weights.double(), len(plan.rows)
+        self._factor = factor
+
+    @property
+    def factor(self) -> precision.Factor:
+        if self._factor is None:
+            self._factor = precision.factorise(self.plan, *self._precision)
+        return self._factor
+
+    @cached_property
+    def _precision(self) -> tuple[Tensor, Tensor]:
+        conditionals, observations = self.weights.split(self.n)
+        return conditionals, observations[:, 0].square()
+
+    def covariance_product(self, columns: Tensor) -> Tensor:
+        """Cov(f | y) @ columns."""
+        return precision.solve(self.factor, self.plan.latent, *self._precision, columns)
+
+    def means(self, y: Tensor) -> Tensor:
+        """E(f | y)."""
+        return -self.deviations(self.innovations(torch.zeros_like(y), y))
+
+    def deviations(self, innovations: Tensor) -> Tensor:
+        """The f that best explains `(2 n, k)` innovations. Standard normal ones give draws of f - E(f | y)."""
+        return self.covariance_product(self.pull_back(innovations)[: self.n])
+
+    def innovations(self, f: Tensor, y: Tensor) -> Tensor:
+        """J [f; y]."""
+        return sparse.multiply(self.plan.pattern, self.weights, torch.cat([f, y]))
+
+    def pull_back(self, innovations: Tensor) -> Tensor:
+        """J.T @ innovations."""
+        return sparse.multiply_transposed(self.plan.pattern, self.weights, innovations)
+
+    def whiten(self, y: Tensor, means: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return r with r.T r = y.T inv(C) y, and log|C|, for the covariance C of the observations.
+
+        The means minimise r.T r, so its gradient is right without theirs.
+        """
+        if means is None:
+            means = LatentSystem(self.plan, self.weights.detach(), self.factor).means(y.detach())
+        whitened, first = sparse.whiten(self.plan.pattern, self.weights, torch.cat([means.detach(), y]))
+        return whitened, precision.logdet(self.factor, *self._precision) - 2 * first.log().sum()
