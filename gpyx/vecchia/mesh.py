@@ -39,9 +39,10 @@ def mesh_blocks(
     parents: list[np.ndarray] = []
     for axis, (coarse, fine) in enumerate(zip(stages, stages[1:], strict=False)):
         medians = ranks[cells.sorted_by(ranks[cells.rows, axis]).rows[middles], axis]
-        keys, ends = coarse.labels << 32 | ranks[fine.rows, axis], np.bincount(coarse.labels).cumsum()
+        keys = coarse.labels << 32 | ranks[fine.rows, axis]
         for slabs in parents:
-            facing = np.minimum(keys.searchsorted(slabs << 32 | medians), ends[slabs] - 1)
+            # Among ties, the preceding slab's rows rank lower, so take the last row below the median.
+            facing = np.maximum(keys.searchsorted(slabs << 32 | medians) - 1, coarse.starts[slabs])
             slabs[:] = np.where(slabs >= 0, fine.labels[facing], -1)
         is_first = fine.labels[starts] == fine.labels[coarse.starts[coarse.labels[starts]]]
         parents.append(np.where(is_first, -1, fine.labels[starts] - 1))
@@ -50,7 +51,7 @@ def mesh_blocks(
 
 
 def _cuts(points: np.ndarray, m: int, num_cells: int | tuple[int, ...] | None) -> dict[int, int]:
-    """The number of parts for each column that is cut. By default cells are near cubes, and rows have m at most."""
+    """The parts of each column that is cut. By default cells are near cubes, and blocks hold m + 1 rows."""
     n, d = points.shape
     if isinstance(num_cells, tuple):
         if len(num_cells) != d:

@@ -56,7 +56,7 @@ def multiresolution_blocks(
 def _shape(
     n: int, m: int, num_levels: int | None, num_splits: int | None, num_knots: int | None
 ) -> tuple[list[int], int]:
-    """The knots a region at each level, and the splits: the fewest splits, then levels, that leave no rows."""
+    """The knots a region at each level, and the splits: the fewest splits, then levels, that suffice."""
 
     def knots(levels: int) -> list[int]:
         share, extra = divmod(m, levels)
