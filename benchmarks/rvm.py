@@ -71,7 +71,7 @@ def peer_evidence(peer, x, y, lengthscale) -> float:
 
 
 def race(name, x, y, lengthscale, *, likelihood="gaussian", peer_repeats=0) -> float:
-    """Build and fit both with the same fixed kernel, print a line, and return how many times faster we are."""
+    """Build and fit both with one fixed kernel, print a line, and return how many times faster we are."""
     estimator = fastrvm.RVR if likelihood == "gaussian" else fastrvm.RVC
     peer = estimator(gamma=0.5 / lengthscale**2, fit_intercept=True)
 
@@ -160,7 +160,8 @@ def _fit_kin40k(data: Path, learn_kernel: bool) -> str:
     model = gpyx.RVM(x, y, max_vectors=500) if learn_kernel else fixed_model(x, y, 2.0, max_vectors=500)
     seconds, result = timed(lambda: gpyx.fit(model, progress=False))
     prediction = model.predict(x_test)
-    return f"{seconds:.1f} s, converged {result.converged}, {scores(y_test, prediction.mean, prediction.variance)}"
+    summary = scores(y_test, prediction.mean, prediction.variance)
+    return f"{seconds:.1f} s, converged {result.converged}, {summary}"
 
 
 def kin40k(data: Path):

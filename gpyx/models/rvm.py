@@ -76,6 +76,7 @@ class RVM(ReadyModel):
     """
 
     center_numbers: Tensor
+    likelihood: Any
 
     def __init__(
         self,
@@ -226,6 +227,7 @@ class RVM(ReadyModel):
         ]
         if self._posterior_cache is None or not _are_equal(self._posterior_cache[0], state):
             kernel, data = self.covar_module, self._observations()
+            posterior: Any
             if self.classes is None:
                 noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
                 posterior = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))

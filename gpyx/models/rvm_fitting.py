@@ -39,6 +39,8 @@ SHARED_SIZE = (1500, 200)
 """The most rows and centres of the model with one precision."""
 TUNING_SIZE = (4000, 2000)
 """The most rows and centres on which the kernel is learned."""
+NARROWING_SIZE = (16_000, 2000)
+"""The most rows and centres on which its overall width is then checked."""
 STREAMED_CANDIDATES = 4096
 
 
@@ -114,8 +116,7 @@ class Recipe:
         attempt = partial(self._trial, data, numbers, 1.0 if others else 1 + log(len(numbers)))
         kept = best = attempt(first)
         self._write(kept.problem, kept.active)
-        # The choice of centres flatters a narrower kernel by a few nats, so a rival must win clearly.
-        bar = kept.score + CLEAR_GAIN + len(kept.active) ** 0.5
+        bar = kept.score + _clear_gain(kept)
         for position in others:
             best = max(best, attempt(position), key=lambda trial: trial.score)
         for _ in range(MAX_STAGES):
@@ -132,7 +133,24 @@ class Recipe:
                 self._write(kept.problem, kept.active)
             if gain < max(1.0, 0.005 * len(data.x)):
                 break
+        if len(data.x) < len(self._observations.x):
+            kept = self._narrow(kept)
         return _start_from(kept.problem, kept.active)
+
+    def _narrow(self, kept: _Trial) -> _Trial:
+        """More rows support finer detail: narrow the kernel while that pays and there are vectors to spare."""
+        if 2 * len(kept.active) > self._limits.max_vectors:
+            return kept
+        attempt = partial(self._trial, *self._subset(*NARROWING_SIZE), 1.0)
+        kept = attempt(kept.position)
+        while 1.3 * len(kept.active) < self._limits.max_vectors:
+            _widen(self._kernel.base_kernel, 0.7)
+            trial = attempt(self._vector.get())
+            if trial.score < kept.score + _clear_gain(kept):
+                break
+            kept = trial
+            self._write(kept.problem, kept.active)
+        return kept
 
     def _starting_kernels(self) -> list[np.ndarray]:
         """Climb under one precision, from the best of the given parameters and several widths."""
@@ -172,7 +190,7 @@ class Recipe:
         self._vector.set(position)
         problem = self._problem(data, numbers)
         search = self._search(problem, start, 0.05)
-        search.run(12)
+        search.run(12, restart=False)
         problem.release()
         score = search.active.log_evidence + float(self._log_prior()) - price * len(search.active)
         return _Trial(position, problem, search.active, score)
@@ -221,6 +239,11 @@ class Recipe:
         )
         with _frozen(self._kernel.prior, self._model.likelihood):
             return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
+
+
+def _clear_gain(holder: _Trial) -> float:
+    """What a rival must win by, since the choice of centres flatters a narrower kernel."""
+    return CLEAR_GAIN + 2 * len(holder.active) ** 0.5
 
 
 def _start_from(problem: Problem, active: ActiveSet) -> Start:

@@ -116,7 +116,7 @@ class Weighting:
             )
         weight = self.weight[:, rows].mT
         diagonal = weight if self.num_functions == 1 else weight * (1 - weight)
-        stripes = (block[part] for part in row_chunks(*block.shape, block.device))
+        stripes = (block[part] for part in row_chunks(len(block), block.shape[1], block.device))
         parts = [torch.stack([stripe.square() @ diagonal, stripe @ information]) for stripe in stripes]
         return torch.cat(parts, 1).flatten(1)
 

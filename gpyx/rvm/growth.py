@@ -65,8 +65,7 @@ class Shortlist:
             return None
         others, explained = others[hopeful], explained.index_select(1, hopeful)
         conditional = self._block(others).addmm_(explained.mT, explained, alpha=-1)
-        arrays = (part.cpu().numpy() for part in (conditional, quality[hopeful], _floor(squares[hopeful])))
-        picks, ratios = _choose(*arrays, count, threshold)
+        picks, ratios = _choose(conditional, quality[hopeful], squares[hopeful], count, threshold)
         if not picks:
             return None
         listed = torch.cat([listed, others[picks]])
@@ -118,9 +117,13 @@ def _factors(active: ActiveSet, cross: Tensor, squares: Tensor, projections: Ten
 
 
 def _choose(
-    conditional: np.ndarray, quality: np.ndarray, floor: np.ndarray, count: int, threshold: float
+    gram: Tensor, qualities: Tensor, squares: Tensor, count: int, threshold: float
 ) -> tuple[list[int], list[float]]:
-    """Add one column at a time. The steps are tiny and sequential, so they run in NumPy on any device."""
+    """Add one column at a time, given their Gram matrix conditional on the active set.
+
+    The steps are tiny and sequential, so they run in NumPy whatever the device.
+    """
+    conditional, quality, floor = (part.cpu().numpy() for part in (gram, qualities, _floor(squares)))
     sparsity, updates = conditional.diagonal().copy(), np.empty((count, len(quality)))
     picks, ratios = [], []
     for step in range(count):
