@@ -1,11 +1,14 @@
 """Scalable Gaussian processes for GPyTorch: Vecchia, FIC and the relevance vector machine."""
 
 from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.fic.active_set import select_active_set
+from gpyx.fic.kernel import FICKernel
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.general_matern import GeneralMaternKernel
 from gpyx.kernels.lonlat import LonLatKernel
 from gpyx.means import BasisMean
 from gpyx.mlls import ProfiledMarginalLogLikelihood
+from gpyx.models.fic_gp import FICGP
 from gpyx.models.fitting import FitResult, fit
 from gpyx.models.mixin import PredictionMixin
 from gpyx.models.prediction import Prediction
@@ -16,22 +19,26 @@ from gpyx.rvm.likelihood import RVMLikelihood
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.solvers import ReestimationSolver, SequentialSolver
 from gpyx.vecchia.kernel import VecchiaKernel
+from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
 from gpyx.vecchia.operator import VecchiaLinearOperator
 from gpyx.vecchia.search import maximin_order, ordered_neighbors
 
 __all__ = [
+    "FICGP",
+    "RVM",
     "ARDPrior",
     "AnisotropicKernel",
     "BasisMean",
     "DesignKernel",
+    "FICKernel",
     "FICLinearOperator",
     "FitResult",
     "GeneralMaternKernel",
+    "LaplaceLikelihood",
     "LonLatKernel",
     "Prediction",
     "PredictionMixin",
     "ProfiledMarginalLogLikelihood",
-    "RVM",
     "RVMKernel",
     "RVMLikelihood",
     "ReestimationSolver",
@@ -42,4 +49,5 @@ __all__ = [
     "fit",
     "maximin_order",
     "ordered_neighbors",
+    "select_active_set",
 ]

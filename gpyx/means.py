@@ -90,17 +90,22 @@ class BasisMean(Mean):
         Returns:
             The quadratic form of the new residuals, and the log-determinant; both `(*batch,)`.
         """
-        if self._last_evaluation is None or self._last_evaluation[1].shape[-1] != residuals.shape[-1]:
+        columns, old_mean = self.latest_design(residuals.shape[-1])
+        quadratic, logdet, self.coefficients, self.coefficient_covariance = generalised_least_squares(
+            covariance, columns, residuals + old_mean
+        )
+        return quadratic, logdet
+
+    def latest_design(self, num_rows: int) -> tuple[Tensor, Tensor]:
+        """The columns and the result of the latest call. It moves the origin, so set `coefficients` next."""
+        if self._last_evaluation is None or self._last_evaluation[1].shape[-1] != num_rows:
             raise ValueError("Call the model on its training inputs just before the marginal likelihood.")
         x, old_mean = self._last_evaluation
         if self._degree > 0:
             self.origin = (x.detach().amin(-2) + x.detach().amax(-2)) / 2
         columns = self.columns(x)
         require_finite(columns, "the basis columns")
-        quadratic, logdet, self.coefficients, self.coefficient_covariance = generalised_least_squares(
-            covariance, columns, residuals + old_mean
-        )
-        return quadratic, logdet
+        return columns, old_mean
 
     @property
     def _size(self) -> int:

@@ -8,7 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
-from gpyx.means import find_basis_mean
+from gpyx.means import BasisMean, find_basis_mean
 
 
 class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
@@ -29,16 +29,25 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
         self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
     ) -> Tensor:
         """The total over rows, `(*batch,)`, without priors."""
-        marginal = self.likelihood(function_dist, *params, **kwargs)
-        num_rows = marginal.mean.shape[-1]
+        num_rows = function_dist.mean.shape[-1]
         if target.shape[-1] != num_rows:
             raise ValueError(
                 f"The targets have shape {tuple(target.shape)}, but there are {num_rows} inputs."
             )
-        mean = find_basis_mean(self.model)
-        if mean is None:
-            fast = settings.fast_computations
-            with fast(fast.covar_root_decomposition.on(), log_prob=True, solves=fast.solves.on()):
-                return marginal.log_prob(target)
-        quadratic, logdet = mean.profile(marginal.lazy_covariance_matrix, target - marginal.mean)
-        return -(quadratic + logdet + num_rows * log(2 * pi)) / 2
+        marginal, mean = self.likelihood(function_dist, *params, **kwargs), find_basis_mean(self.model)
+        if mean is not None:
+            return profiled_log_prob(marginal, target, mean)
+        fast = settings.fast_computations
+        with fast(fast.covar_root_decomposition.on(), log_prob=True, solves=fast.solves.on()):
+            return marginal.log_prob(target)
+
+
+def profiled_log_prob(marginal: Any, target: Tensor, mean: BasisMean) -> Tensor:
+    """Set the `beta` of `mean` to its best value, and return the log density of `target` there.
+
+    A marginal distribution that is not normal does so in its own method of this name.
+    """
+    if not isinstance(marginal, MultivariateNormal):
+        return marginal.profiled_log_prob(target, mean)
+    quadratic, logdet = mean.profile(marginal.lazy_covariance_matrix, target - marginal.mean)
+    return -(quadratic + logdet + target.shape[-1] * log(2 * pi)) / 2

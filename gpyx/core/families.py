@@ -1,20 +1,29 @@
 """Non-Gaussian observation models, as functions of the latent value f."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from math import pi, sqrt
+from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
 
 class Family(ABC):
     """The distribution of an observation y given f. Every method works elementwise, with broadcasting."""
 
+    values: ClassVar[str]
+    """The possible observations, in words."""
+
     @abstractmethod
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        """Return p(y | f)."""
+
     def log_density(self, y: Tensor, latent: Tensor) -> Tensor:
         """Return log p(y | f)."""
+        return self.distribution(latent).log_prob(y)
 
     @abstractmethod
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,9 +33,26 @@ class Family(ABC):
     def predictive_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
         """Return the expectation of y when f is normal with this mean and variance."""
 
+    @abstractmethod
+    def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the variance of y when f is normal with this mean and variance."""
+
+    @abstractmethod
+    def is_possible(self, y: Tensor) -> Tensor:
+        """Return whether y is one of `values`."""
+
+    @abstractmethod
+    def rough_latent(self, y: Tensor) -> Tensor:
+        """Return a finite f near the one that makes y most likely."""
+
 
 class Bernoulli(Family):
     """y is 1 with probability sigmoid(f), and 0 otherwise."""
+
+    values = "0 or 1"
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.Bernoulli(logits=latent, validate_args=False)
 
     def log_density(self, y: Tensor, latent: Tensor) -> Tensor:
         return logsigmoid((2 * y - 1) * latent)
@@ -47,3 +73,135 @@ class Bernoulli(Family):
         density = grid.sigmoid() * (-grid).sigmoid()
         over_logistic = torch.special.ndtr((mean - grid) / sd.clamp_min(1)) @ (density / density.sum())
         return torch.where(sd[..., 0] < 1.5, over_latent, over_logistic).clamp(0, 1)
+
+    def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return self.predictive_mean(mean, variance) * self.predictive_mean(-mean, variance)
+
+    def is_possible(self, y: Tensor) -> Tensor:
+        return (y == 0) | (y == 1)
+
+    def rough_latent(self, y: Tensor) -> Tensor:
+        return y - 0.5
+
+
+@dataclass(frozen=True)
+class Beta(Family):
+    """y is beta with mean sigmoid(f), and its two parameters sum to `shape`.
+
+    Its weight is the expected one, because the observed one can be negative.
+    """
+
+    shape: Tensor
+    values = "strictly between 0 and 1"
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.Beta(self.shape * latent.sigmoid(), self.shape * (-latent).sigmoid(), False)
+
+    def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        a, b = self.shape * latent.sigmoid(), self.shape * (-latent).sigmoid()
+        slope = a * b / self.shape
+        return slope * (y.logit() - a.digamma() + b.digamma()), slope**2 * (a.polygamma(1) + b.polygamma(1))
+
+    def predictive_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return Bernoulli().predictive_mean(mean, variance)
+
+    def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        # With p = sigmoid(f), the expectation of p (1 - p) is the slope of that of p.
+        above, below = (
+            self.predictive_mean(mean.double() + step, variance.double()) for step in (1e-4, -1e-4)
+        )
+        within = (above - below) / 2e-4 * self.shape / (1 + self.shape)
+        return (
+            (Bernoulli().predictive_variance(mean.double(), variance.double()) - within).clamp_min(0).to(mean)
+        )
+
+    def is_possible(self, y: Tensor) -> Tensor:
+        return (y > 0) & (y < 1)
+
+    def rough_latent(self, y: Tensor) -> Tensor:
+        return y.logit(1e-3)
+
+
+class _LogLink(Family):
+    """y has the mean exp(f), and a variance that is a quadratic in that mean."""
+
+    values = "whole numbers from 0 up"
+
+    @abstractmethod
+    def _variance(self, mean: Tensor, mean_square: Tensor) -> Tensor:
+        """The expected variance given f, from the expectations of exp(f) and of its square."""
+
+    def predictive_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return (mean + variance / 2).exp()
+
+    def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        expected = self.predictive_mean(mean, variance)
+        between = variance.expm1() * expected**2
+        return between + self._variance(expected, expected**2 + between)
+
+    def is_possible(self, y: Tensor) -> Tensor:
+        return (y >= 0) & (y % 1 == 0)
+
+    def rough_latent(self, y: Tensor) -> Tensor:
+        return (y + 0.5).log()
+
+
+class Poisson(_LogLink):
+    """y is a count with the rate exp(f)."""
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.Poisson(latent.exp(), validate_args=False)
+
+    def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        return y - latent.exp(), latent.exp()
+
+    def _variance(self, mean: Tensor, mean_square: Tensor) -> Tensor:
+        return mean
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(_LogLink):
+    """y is a count with mean m = exp(f) and variance m + m^2 / shape."""
+
+    shape: Tensor
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.NegativeBinomial(
+            self.shape, logits=latent - self.shape.log(), validate_args=False
+        )
+
+    def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        logits = latent - self.shape.log()
+        success, failure = logits.sigmoid(), (-logits).sigmoid()
+        return y * failure - self.shape * success, (y + self.shape) * success * failure
+
+    def _variance(self, mean: Tensor, mean_square: Tensor) -> Tensor:
+        return mean + mean_square / self.shape
+
+
+@dataclass(frozen=True)
+class Gamma(_LogLink):
+    """y is gamma with mean m = exp(f) and variance m^2 / shape."""
+
+    shape: Tensor
+    values = "above 0"
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.Gamma(self.shape, self.shape * (-latent).exp(), validate_args=False)
+
+    def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self.shape * y * (-latent).exp()
+        return weight - self.shape, weight
+
+    def _variance(self, mean: Tensor, mean_square: Tensor) -> Tensor:
+        return mean_square / self.shape
+
+    def is_possible(self, y: Tensor) -> Tensor:
+        return (y > 0) & y.isfinite()
+
+    def rough_latent(self, y: Tensor) -> Tensor:
+        return y.log()
+
+
+PLAIN_FAMILIES = {"bernoulli": Bernoulli, "poisson": Poisson}
+SHAPED_FAMILIES = {"gamma": Gamma, "negative_binomial": NegativeBinomial, "beta": Beta}

@@ -63,8 +63,11 @@ class PredictionStrategy:
         key = (features.dtype, features.device)
         if key not in self._posteriors:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
-                self._posteriors = {key: self._kernel.condition(*(part.to(features) for part in self._data))}
+                self._posteriors = {key: self._condition(*(part.to(features) for part in self._data))}
         return self._posteriors[key].predict(features)
+
+    def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
+        return self._kernel.condition(x, noise, scale, columns)
 
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator

@@ -9,7 +9,7 @@ import torch
 from gpytorch.constraints import GreaterThan, Positive
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood, Likelihood
 from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator, RootLinearOperator
 from torch import Tensor
@@ -40,9 +40,10 @@ class ReadyModel(PredictionMixin, ExactGP):
 
     Args:
         data: From `training_data`.
-        covar_module: Those of its base kernel's parameters that are neither set nor frozen get starting values.
+        covar_module: Its base kernel's parameters get starting values, unless they are set or frozen.
         basis: As for `BasisMean`.
         noise: None to learn the variance; a number, or one for each row, to fix it.
+        likelihood: For a subclass whose observations are of another kind.
     """
 
     def __init__(
@@ -52,15 +53,17 @@ class ReadyModel(PredictionMixin, ExactGP):
         *,
         basis: str | Callable[[Tensor], Tensor],
         noise: Any = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
-        likelihood = _gaussian_likelihood(data, noise)
+        learns_noise = noise is None and likelihood is None
+        likelihood = likelihood or _gaussian_likelihood(data, noise)
         super().__init__(data.x, data.y, likelihood)
         self.feature_names = data.feature_names
         self.mean_module = BasisMean(basis, data.x.shape[-1])
         self.covar_module = covar_module
         self.to(data.x)
         variance = self._start(overwrite=False)
-        if noise is None:
+        if learns_noise:
             floor = 1e-8 if data.x.dtype == torch.float64 else 1e-6
             likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(floor * variance)
         self._predictor: tuple[list[Tensor], PredictionStrategy] | None = None
@@ -144,27 +147,36 @@ class ReadyModel(PredictionMixin, ExactGP):
     def _start(self, *, overwrite: bool) -> Tensor:
         """Set starting values, and return the variance about the trend that they share out."""
         (x,) = self.train_inputs
-        centred = x if callable(self.mean_module.basis) else x - x[0] + self.mean_module.origin
-        variance = residual_variance(self.mean_module.columns(centred), self.train_targets)
+        variance = self._variance_about_trend(self.train_targets)
         start_kernel(self.covar_module.base_kernel, x, 0.9 * variance, overwrite=overwrite)
         if not self._has_row_noise:
             start_parameter(self.likelihood.noise_covar, "noise", 0.1 * variance, overwrite=overwrite)
         return variance
 
+    def _variance_about_trend(self, values: Tensor) -> Tensor:
+        (x,) = self.train_inputs
+        centred = x if callable(self.mean_module.basis) else x - x[0] + self.mean_module.origin
+        return residual_variance(self.mean_module.columns(centred), values)
+
     @contextmanager
     def _on_subset(self, size: int | None) -> Iterator[None]:
         """Hold a fixed random subset of the rows for a while; all of them if `size` is None."""
-        (x,), y, noise = self.train_inputs, self.train_targets, self.noise
+        (x,), y = self.train_inputs, self.train_targets
+        per_row = {name: getattr(self.likelihood, name) for name in self._row_attributes()}
         rows = torch.from_numpy(np.sort(np.random.default_rng(0).permutation(len(y))[:size])).to(y.device)
         try:
             self.set_train_data(x[rows], y[rows], strict=False)
-            if self._has_row_noise:
-                self.likelihood.noise = noise[rows]
+            for name, values in per_row.items():
+                setattr(self.likelihood, name, values[rows])
             yield
         finally:
             self.set_train_data(x, y, strict=False)
-            if self._has_row_noise:
-                self.likelihood.noise = noise
+            for name, values in per_row.items():
+                setattr(self.likelihood, name, values)
+
+    def _row_attributes(self) -> list[str]:
+        """The likelihood's attributes that have an entry for each training row."""
+        return ["noise"] if self._has_row_noise else []
 
     def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
         if noise is True and self._has_row_noise:
@@ -178,11 +190,12 @@ class ReadyModel(PredictionMixin, ExactGP):
 
     @torch.no_grad()
     def _trend_strategy(self) -> PredictionStrategy:
-        """A strategy that also predicts the trend's columns, rebuilt when anything it rests on has changed."""
+        """A strategy that also predicts the trend's columns, rebuilt when what it rests on has changed."""
         (x,) = self.train_inputs
 
         def state() -> list[Tensor]:
-            return [x, self.train_targets, self.noise, *self.parameters(), *self.buffers()]
+            row_noise = [self.noise] if self._has_row_noise else []
+            return [x, self.train_targets, *row_noise, *self.parameters(), *self.buffers()]
 
         if self._predictor is None or not _are_equal(self._predictor[0], state()):
             prior = self._get_train_prior_distribution([x])

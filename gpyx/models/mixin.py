@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.means import find_basis_mean
+from gpyx.mlls import profiled_log_prob
 
 
 class PredictionMixin(Module):
@@ -23,7 +24,7 @@ class PredictionMixin(Module):
         if mean is not None:
             with torch.no_grad():
                 marginal = self.likelihood(self.forward(*train_inputs, **kwargs), *train_inputs)
-                mean.profile(marginal.lazy_covariance_matrix, self.train_targets - marginal.mean)
+                profiled_log_prob(marginal, self.train_targets, mean)
         return self.forward(*train_inputs, **kwargs)
 
     def _get_test_prior_mean_and_covariances(

@@ -1,16 +1,22 @@
 """The ready-made Vecchia model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
-from gpyx.models.base import ReadyModel, default_kernel
-from gpyx.models.data import TrainingData, training_data
+from gpyx.core.families import SHAPED_FAMILIES
+from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
+from gpyx.models.data import TrainingData, as_vector, encode_labels, training_data
+from gpyx.models.fitting import Optimizer
+from gpyx.models.prediction import ResponsePrediction
+from gpyx.models.starting_values import start_kernel, start_parameter
 from gpyx.vecchia.kernel import VecchiaKernel
+from gpyx.vecchia.latent.likelihood import FAMILIES, LaplaceLikelihood
 
 
 class VecchiaGP(ReadyModel):
@@ -21,10 +27,14 @@ class VecchiaGP(ReadyModel):
         y: `(n,)`. Rows where it is NaN are left out.
         kernel: The base kernel; by default Matérn 3/2 with a lengthscale for each column.
         basis: The trend, as for `BasisMean`.
-        likelihood: `"gaussian"`.
+        likelihood: `"gaussian"`, or a family of `LaplaceLikelihood`, which gives a `LaplaceVecchiaGP`.
         noise: None to learn the noise variance; a number, or one for each row, to fix it.
         **options: Those of `VecchiaKernel`, such as `num_neighbors`.
     """
+
+    def __new__(cls, *args: Any, likelihood: str = "gaussian", **kwargs: Any) -> "VecchiaGP":
+        require_choice(likelihood, "likelihood", ["gaussian", *FAMILIES])
+        return super().__new__(LaplaceVecchiaGP if cls is VecchiaGP and likelihood != "gaussian" else cls)
 
     def __init__(
         self,
@@ -43,6 +53,91 @@ class VecchiaGP(ReadyModel):
 
     def warm_start_sizes(self) -> list[int]:
         return [] if self.covar_module.plans.rule.is_tied_to_rows else super().warm_start_sizes()
+
+    def warm_start(self, optimizer: Optimizer) -> None:
+        """SGV has nearly the latent variant's optimum, at a small part of its cost."""
+        kernel = self.covar_module
+        if kernel.variant != "latent" or not self.warm_start_sizes():
+            super().warm_start(optimizer)
+            return
+        try:
+            kernel.variant = "sgv"
+            super().warm_start(optimizer)
+            optimizer.maximize_with_refreshes(tolerance=WARM_START_TOLERANCE)
+        finally:
+            kernel.variant = "latent"
+
+
+class LaplaceVecchiaGP(VecchiaGP):
+    """What `VecchiaGP` returns for non-Gaussian data. The trend and the kernel are on the scale of the link.
+
+    Args:
+        y: For `"bernoulli"`, labels of any two classes; `mean` is the probability of `classes[1]`.
+        exposure: For counts, the factor on each row's rate.
+    """
+
+    def __init__(
+        self,
+        x: Any,
+        y: Any,
+        kernel: Kernel | None = None,
+        *,
+        basis: str | Callable[[Tensor], Tensor] = "constant",
+        likelihood: str,
+        exposure: Any = None,
+        **options: Any,
+    ) -> None:
+        if "noise" in options:
+            raise TypeError(f"{likelihood} observations have no noise variance to fix.")
+        classes = None
+        if likelihood == "bernoulli":
+            classes, y = encode_labels(y)
+            if len(classes) > 2:
+                raise ValueError(f"bernoulli observations have two classes; y holds {len(classes)}.")
+        data = training_data(x, y)
+        module = LaplaceLikelihood(
+            likelihood, exposure=None if exposure is None else data.per_row(exposure, "exposure")
+        )
+        # With stand-ins for the rows that are left out, the error names the caller's row.
+        module.require_possible(data.y[0].repeat(len(data.is_kept)).masked_scatter(data.is_kept, data.y))
+        ReadyModel.__init__(self, data, vecchia_kernel(data, kernel, options), basis=basis, likelihood=module)
+        self.classes = classes
+
+    @property
+    def noise(self) -> NoReturn:
+        raise AttributeError("Only Gaussian observations have a noise variance.")
+
+    def predict(self, x: Any, *, noise: Any = True, exposure: Any = None) -> Any:
+        """Predict new observations, or with `noise=False` the latent function on the scale of the link.
+
+        Args:
+            exposure: For counts: a number, or one for each row. By default it is one.
+        """
+        if not isinstance(noise, bool):
+            raise TypeError("Non-Gaussian observations have no noise variance, so noise is True or False.")
+        latent = super().predict(x, noise=False)
+        if np.ndim(exposure):
+            exposure = as_vector(exposure, "exposure", len(latent.mean))
+        latent.mean = latent.mean + self.likelihood.offset(exposure, latent.mean)
+        with torch.no_grad():
+            family = self.likelihood.family
+        return ResponsePrediction(latent, family) if noise else latent
+
+    def _row_attributes(self) -> list[str]:
+        return [] if self.likelihood.exposure is None else ["exposure"]
+
+    @torch.no_grad()
+    def _start(self, *, overwrite: bool) -> Tensor:
+        likelihood, y = self.likelihood, self.train_targets
+        rough = likelihood.family.rough_latent(y) - likelihood.offset(likelihood.exposure, y)
+        variance = (
+            y.new_ones(()) if likelihood.family_name == "bernoulli" else self._variance_about_trend(rough)
+        )
+        variance = variance.clamp(1e-3, 10)
+        start_kernel(self.covar_module.base_kernel, self.train_inputs[0], 0.7 * variance, overwrite=overwrite)
+        if likelihood.family_name in SHAPED_FAMILIES:
+            start_parameter(likelihood, "shape", 1 + 3 / variance, overwrite=overwrite)
+        return variance
 
 
 def vecchia_kernel(data: TrainingData, kernel: Kernel | None, options: dict[str, Any]) -> VecchiaKernel:

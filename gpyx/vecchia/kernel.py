@@ -3,17 +3,20 @@
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
+from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import Likelihood
 from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
-from gpyx.core.strategy import Posterior
+from gpyx.core.strategy import Posterior, PredictionStrategy
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.vecchia.batch import Batch, Member
 from gpyx.vecchia.conditionals import conditional_weights
 from gpyx.vecchia.graphs import GraphRule, checked_count
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
+from gpyx.vecchia.latent.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
 from gpyx.vecchia.latent.posterior import LatentPosterior
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
@@ -42,8 +45,9 @@ class VecchiaKernel(ApproximationKernel):
             positions, padded with -1.
         variant: What a row is conditioned on: its neighbours' observations (`"response"`), their latent
             values (`"latent"`), or as many latent values as cause no fill-in (`"sgv"`).
-        prediction: For the response variant: condition test points on the `"nearest"` observations, or on
-            the latent values of the `"response_first"` posterior.
+        prediction: Condition test points on the `"nearest"` observations, or on the latent values of the
+            `"response_first"` posterior. By default the response variant does the former, and the others
+            use their own posterior of the latent values.
         num_prediction_neighbors: The observations that a test point is conditioned on, by default about
             2 m. It also gets a third as many earlier test points.
         active_dims: The columns to pass to the base kernel.
@@ -59,14 +63,15 @@ class VecchiaKernel(ApproximationKernel):
         ordering: Any = "maximin",
         neighbors: Any = "nearest",
         variant: str = "response",
-        prediction: str = "nearest",
+        prediction: str | None = None,
         num_prediction_neighbors: int | None = None,
         active_dims: Any = None,
         **neighbor_options: Any,
     ) -> None:
         super().__init__(base_kernel, active_dims=active_dims)
         require_choice(variant, "variant", VARIANTS)
-        require_choice(prediction, "prediction", ["nearest", "response_first"])
+        if prediction is not None:
+            require_choice(prediction, "prediction", ["nearest", "response_first"])
         self.variant, self.prediction = variant, prediction
         self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         if num_prediction_neighbors is not None:
@@ -120,15 +125,26 @@ class VecchiaKernel(ApproximationKernel):
         )
 
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        return self.posterior(Batch(self.base_kernel, x, noise, scale), columns, self.variant)
+        return self.posterior(
+            Batch(self.base_kernel, x, noise, scale), columns, self.prediction or self.variant
+        )
 
-    def posterior(self, batch: Batch, columns: Tensor, variant: str) -> Posterior:
+    def posterior(self, batch: Batch, columns: Tensor, kind: str) -> Posterior:
+        """`condition` for a variant or a value of `prediction`."""
         arguments = (batch, columns, self.num_prediction_neighbors)
-        if variant == "response" and self.prediction == "response_first":
-            variant = self.prediction
-        if variant == "response" or self._is_exact(batch):
+        if kind in ("response", "nearest") or self._is_exact(batch):
             return ResponsePosterior(*arguments)
-        return LatentPosterior(self._systems(batch, variant), *arguments)
+        return LatentPosterior(self._systems(batch, kind), *arguments)
+
+    def prediction_strategy(
+        self,
+        train_inputs: list[Tensor],
+        train_prior_dist: MultivariateNormal,
+        train_labels: Tensor,
+        likelihood: Likelihood,
+    ) -> PredictionStrategy:
+        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else PredictionStrategy
+        return kind(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def latent_priors(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""

@@ -1,0 +1,235 @@
+"""Non-Gaussian observations in a stock `ExactGP` with a `VecchiaKernel`."""
+
+from typing import Any, NoReturn
+
+import torch
+from gpytorch.constraints import Interval, Positive
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, _GaussianLikelihoodBase
+from gpytorch.priors import Prior
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn import Parameter
+
+from gpyx.core.checks import require_choice, require_finite
+from gpyx.core.deferred import DeferredLinearOperator
+from gpyx.core.families import PLAIN_FAMILIES, SHAPED_FAMILIES, Family
+from gpyx.core.strategy import Posterior, PredictionStrategy
+from gpyx.means import BasisMean
+from gpyx.vecchia.batch import Batch
+from gpyx.vecchia.latent import laplace
+
+FAMILIES = [*PLAIN_FAMILIES, *SHAPED_FAMILIES]
+
+_MAX_LEVERAGE_OF_LATENT_PREDICTION = 0.02
+"""Below this share of a parameter for each row, more rows inform a prediction than it has neighbours."""
+
+
+class LaplaceLikelihood(_GaussianLikelihoodBase):
+    """Observations from a non-Gaussian family, with the latent values integrated out by Laplace's method.
+
+    It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel`, under the stock or
+    the profiled MLL. `likelihood(model(x))` has `mean`, `variance` and `sample` on the response scale.
+    The kernel's default variant, which is not defined for such data, then stands for SGV.
+
+    Args:
+        family: `"bernoulli"`, `"poisson"`, `"gamma"`, `"negative_binomial"` or `"beta"`.
+        exposure: For counts, `(n,)`: the factor on each training row's rate. For new rows it is one,
+            unless the call has `exposure=`.
+        shape_prior: For the last three families, a prior on `shape`, which is larger for less scatter.
+        shape_constraint: Its constraint; by default it is positive.
+    """
+
+    exposure: Tensor | None
+
+    def __init__(
+        self,
+        family: str,
+        *,
+        exposure: Tensor | None = None,
+        shape_prior: Prior | None = None,
+        shape_constraint: Interval | None = None,
+    ) -> None:
+        require_choice(family, "family", FAMILIES)
+        super().__init__(noise_covar=None)
+        self.family_name = family
+        self.register_buffer("exposure", None if exposure is None else self._checked(exposure))
+        if family in SHAPED_FAMILIES:
+            self.register_parameter("raw_shape", Parameter(torch.zeros(())))
+            self.register_constraint("raw_shape", shape_constraint or Positive(torch.exp, torch.log))
+            if shape_prior is not None:
+                self.register_prior("shape_prior", shape_prior, _get_shape, _set_shape)
+        self.last_modes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def shape(self) -> Tensor:
+        return _get_shape(self)
+
+    @shape.setter
+    def shape(self, value: Tensor | float) -> None:
+        _set_shape(self, value)
+
+    @property
+    def family(self) -> Family:
+        if self.family_name in PLAIN_FAMILIES:
+            return PLAIN_FAMILIES[self.family_name]()
+        return SHAPED_FAMILIES[self.family_name](self.shape)
+
+    def offset(self, exposure: Any, like: Tensor) -> Tensor:
+        """The logarithm of `exposure`, in the shape of `like`."""
+        if exposure is None:
+            return torch.zeros_like(like)
+        exposure = self._checked(torch.as_tensor(exposure, dtype=like.dtype, device=like.device))
+        if exposure.shape[-1:] not in ((), like.shape[-1:]):
+            raise ValueError(f"There are {exposure.shape[-1]} exposures for {like.shape[-1]} rows.")
+        return exposure.log().expand_as(like)
+
+    def require_possible(self, y: Tensor) -> None:
+        """Refuse observations that the family cannot give."""
+        if len(bad := (~self.family.is_possible(y)).nonzero()):
+            raise ValueError(
+                f"Row {int(bad[0, -1])} of y is {y[tuple(bad[0])].item()}, but {self.family_name} "
+                f"observations are {self.family.values}."
+            )
+
+    def forward(self, function_samples: Tensor, *params: Any, exposure: Any = None) -> Distribution:
+        return self.family.distribution(function_samples + self.offset(exposure, function_samples))
+
+    def marginal(
+        self, function_dist: MultivariateNormal, *params: Any, exposure: Any = None
+    ) -> "LaplaceMarginal":
+        return LaplaceMarginal(self, function_dist, exposure)
+
+    def expected_log_prob(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(
+            "LaplaceLikelihood is for an ExactGP with a VecchiaKernel, not for variational models."
+        )
+
+    def _checked(self, exposure: Tensor) -> Tensor:
+        if self.family_name not in ("poisson", "negative_binomial"):
+            raise ValueError(f"Only counts have an exposure; {self.family_name} observations have none.")
+        require_finite(exposure.log().reshape(-1, 1), "log(exposure)", "An exposure must be above 0.")
+        return exposure
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "last_modes": {}}
+
+
+def _get_shape(likelihood: LaplaceLikelihood) -> Tensor:
+    return likelihood.raw_shape_constraint.transform(likelihood.raw_shape)
+
+
+def _set_shape(likelihood: LaplaceLikelihood, value: Tensor | float) -> None:
+    value = torch.as_tensor(value, dtype=likelihood.raw_shape.dtype, device=likelihood.raw_shape.device)
+    likelihood.initialize(raw_shape=likelihood.raw_shape_constraint.inverse_transform(value))
+
+
+class LaplaceMarginal:
+    """The observations, given a normal distribution of the latent function."""
+
+    def __init__(self, likelihood: LaplaceLikelihood, latent: MultivariateNormal, exposure: Any) -> None:
+        self._likelihood, self._latent, self._exposure = likelihood, latent, exposure
+
+    @property
+    def mean(self) -> Tensor:
+        return self._likelihood.family.predictive_mean(*self._moments())
+
+    @property
+    def variance(self) -> Tensor:
+        return self._likelihood.family.predictive_variance(*self._moments())
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
+        return self._likelihood(
+            self._latent.sample(torch.Size(sample_shape)), exposure=self._exposure
+        ).sample()
+
+    def log_prob(self, target: Tensor) -> Tensor:
+        """Laplace's approximation, for a prior at the training inputs. Cost: a few Gaussian likelihoods."""
+        return self.solve(target, self._latent.mean)["log_likelihood"]
+
+    def profiled_log_prob(self, target: Tensor, mean: BasisMean) -> Tensor:
+        columns, old_mean = mean.latest_design(target.shape[-1])
+        result = self.solve(target, self._latent.mean - old_mean, columns)
+        mean.coefficients, mean.coefficient_covariance = (
+            result["beta"].detach(),
+            result["beta_covariance"].detach(),
+        )
+        return result["log_likelihood"]
+
+    def solve(self, y: Tensor, mean: Tensor, columns: Tensor | None = None) -> dict[str, Tensor]:
+        """Find each member's mode. Returns the fields of `laplace.Working`, batched and in the caller's order."""
+        likelihood, prior = self._likelihood, self._latent.lazy_covariance_matrix.evaluate_kernel()
+        if not isinstance(prior, DeferredLinearOperator) or not hasattr(prior.kernel, "latent_priors"):
+            raise ValueError(
+                "log_prob needs the prior of an ExactGP, in train mode, whose outermost kernel is a VecchiaKernel."
+            )
+        y = y.to(mean.dtype)
+        likelihood.require_possible(y)
+        require_finite(prior.x1, "the inputs")
+        offset = likelihood.offset(likelihood.exposure if self._exposure is None else self._exposure, mean)
+        mean = mean + offset
+        # The weights differ wherever the targets do, so every entry of the batch is a member.
+        batch = Batch(prior.kernel.base_kernel, prior.x1, torch.ones_like(mean + y), prior.scale[..., 0, 0])
+        columns = mean.new_empty(mean.shape[-1], 0) if columns is None else columns
+        members, results = batch.members, []
+        priors = prior.kernel.latent_priors(batch, "latent" if prior.kernel.variant == "latent" else "sgv")
+        data = zip(
+            members.unbind(y, 1),
+            members.unbind(mean, 1),
+            members.unbind(columns, 2),
+            members.unbind(offset, 1),
+            strict=True,
+        )
+        for number, (member, (*parts, member_offset)) in enumerate(zip(priors, data, strict=True)):
+            rows, slots = member.plan.rows, member.plan.slots
+            problem = laplace.Problem(member, likelihood.family, *(part.double()[rows] for part in parts))
+            last_y, start = likelihood.last_modes.get(number, (parts[0][:0], None))
+            if start is None or not torch.equal(last_y.to(y), parts[0]):
+                start = likelihood.family.rough_latent(parts[0].double())
+            working = laplace.solve(problem, start.to(problem.y)[rows])
+            likelihood.last_modes[number] = (parts[0].clone(), working.predictor.detach()[slots])
+            results.append(
+                {
+                    "log_likelihood": working.log_likelihood,
+                    "beta": working.beta,
+                    "beta_covariance": working.beta_covariance,
+                    "targets": working.targets[slots] - member_offset,
+                    "weights": working.weights[slots],
+                }
+            )
+        return {key: members.stack([result[key] for result in results]).to(mean) for key in results[0]}
+
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        mean = self._latent.mean
+        return mean + self._likelihood.offset(self._exposure, mean), self._latent.variance
+
+
+class LaplaceStrategy(PredictionStrategy):
+    """Predicts from the Gaussian working model at the mode."""
+
+    def __init__(
+        self,
+        train_inputs: list[Tensor],
+        train_prior_dist: MultivariateNormal,
+        train_labels: Tensor,
+        likelihood: LaplaceLikelihood,
+    ) -> None:
+        with torch.no_grad():
+            result = likelihood(train_prior_dist).solve(train_labels, train_prior_dist.mean)
+        working = FixedNoiseGaussianLikelihood(torch.ones_like(result["weights"]))
+        working.noise = 1 / result["weights"]
+        super().__init__(train_inputs, train_prior_dist, result["targets"], working)
+
+    def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
+        kernel = self._kernel
+        batch, kind = Batch(kernel.base_kernel, x, noise, scale), kernel.prediction or kernel.variant
+        if kind == "response":
+            # SGV's own posterior beats the nearest observations only where each observation says little.
+            prior, weights = kernel.latent_priors(batch, "sgv")[0], 1 / next(iter(batch)).noise.detach()
+            variances, _ = prior.given_noise(1 / weights[prior.plan.rows]).factor.selected_inverse
+            leverage = (variances.to(weights) * weights[prior.plan.rows]).mean()
+            kind = "sgv" if leverage < _MAX_LEVERAGE_OF_LATENT_PREDICTION else "nearest"
+        return kernel.posterior(batch, columns, kind)
+
+    def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("New rows move the mode of a non-Gaussian model. Add them with set_train_data.")
