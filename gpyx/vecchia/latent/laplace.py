@@ -13,11 +13,16 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from gpyx.core.families import Family
+from gpyx.core.low_rank import identity_like
 from gpyx.means import orthonormalizer
 from gpyx.vecchia.latent.system import LatentPrior
 
 TOLERANCE = 1e-7
 """The iteration ends when no row moves by this many of its working standard deviations."""
+
+TREND_SPREAD = 10.0
+"""The standard deviation, on the scale of the link, of a weak prior that holds each direction of the trend
+near a least-squares fit. Without it, separable classes or all-zero counts would send beta to infinity."""
 
 MAX_ITERATIONS = 300
 _MAX_MOVE = 2.0
@@ -90,17 +95,17 @@ def _working(problem: Problem, predictor: Tensor) -> Working:
     weights = weights.clamp_min(_MIN_WEIGHT)
     targets = predictor + gradient / weights
     system = prior.given_noise(1 / weights)
-    # Taking out the trend that the predictor already has keeps the Gram matrix free of cancellation.
-    rough = columns.detach().T @ (predictor - mean).detach()
+    rough = columns.T @ (family.rough_latent(y) - mean)
     stacked = torch.cat([columns, (targets - mean - columns @ rough).unsqueeze(-1)], 1)
     smoothed = system.means(stacked)
     whitened, logdet = system.whiten(stacked, smoothed)
     gram = whitened.T @ whitened
-    covariance = torch.linalg.inv(gram[:-1, :-1] + (~columns.any(0)).diag_embed())
+    covariance = torch.linalg.inv(gram[:-1, :-1] + identity_like(columns) / (len(y) * TREND_SPREAD**2))
     step = covariance @ gram[:-1, -1]
     following = mean + columns @ (rough + step) + smoothed[:, -1] - smoothed[:, :-1] @ step
     swap = family.log_density(y, predictor) + (gradient**2 / weights - weights.log()) / 2
-    value = swap.sum() - (gram[-1, -1] - gram[-1, :-1] @ step + logdet) / 2
+    quadratic = (whitened[:, -1] - whitened[:, :-1] @ step).square().sum()
+    value = swap.sum() - (quadratic + logdet) / 2
     return Working(targets, weights, following, rough + step, covariance, value)
 
 

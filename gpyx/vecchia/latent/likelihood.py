@@ -21,9 +21,6 @@ from gpyx.vecchia.latent import laplace
 
 FAMILIES = [*PLAIN_FAMILIES, *SHAPED_FAMILIES]
 
-_MAX_LEVERAGE_OF_LATENT_PREDICTION = 0.02
-"""Below this share of a parameter for each row, more rows inform a prediction than it has neighbours."""
-
 
 class LaplaceLikelihood(_GaussianLikelihoodBase):
     """Observations from a non-Gaussian family, with the latent values integrated out by Laplace's method.
@@ -224,11 +221,11 @@ class LaplaceStrategy(PredictionStrategy):
         kernel = self._kernel
         batch, kind = Batch(kernel.base_kernel, x, noise, scale), kernel.prediction or kernel.variant
         if kind == "response":
-            # SGV's own posterior beats the nearest observations only where each observation says little.
+            # SGV's own posterior wins where more rows inform a point (about 1 / leverage) than it has neighbours.
             prior, weights = kernel.latent_priors(batch, "sgv")[0], 1 / next(iter(batch)).noise.detach()
             variances, _ = prior.given_noise(1 / weights[prior.plan.rows]).factor.selected_inverse
             leverage = (variances.to(weights) * weights[prior.plan.rows]).mean()
-            kind = "sgv" if leverage < _MAX_LEVERAGE_OF_LATENT_PREDICTION else "nearest"
+            kind = "sgv" if leverage * kernel.num_prediction_neighbors < 2 else "nearest"
         return kernel.posterior(batch, columns, kind)
 
     def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> NoReturn:
