@@ -9,6 +9,7 @@ from gpytorch import kernels
 from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from gpyx.core.profiles import MATERN_BY_SMOOTHNESS, RBF
 
@@ -29,6 +30,58 @@ class MappedKernel(Kernel):
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         return self.base_kernel(self.transform(x1), self.transform(x2), diag=diag, **params)
+
+
+class OutputKernel(Kernel):
+    """B[i, j] k(x, x') between rows (x, i) and (x', j), whose last column is the index of an output.
+
+    A subclass defines `output_covariance`.
+    """
+
+    def __init__(self, base_kernel: Kernel, num_outputs: int, **kwargs: Any) -> None:
+        if num_outputs < 1:
+            raise ValueError(f"num_outputs must be at least 1; got {num_outputs}.")
+        super().__init__(**kwargs)
+        self.base_kernel, self.num_outputs = base_kernel, num_outputs
+
+    @property
+    @abstractmethod
+    def output_covariance(self) -> Tensor:
+        """B, `(*batch, q, q)`."""
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        first, second = (one_hot(split_outputs(x, self.num_outputs)[1], self.num_outputs) for x in (x1, x2))
+        left, right = first.to(x1) @ self.output_covariance.to(x1), second.to(x2)
+        between_outputs = (left * right).sum(-1) if diag else left @ right.mT
+        return between_outputs * self.base_kernel(x1[..., :-1], x2[..., :-1], diag=diag, **params).to_dense()
+
+
+def split_outputs(x: Tensor, num_outputs: int) -> tuple[Tensor, Tensor]:
+    """The locations, `(*batch, n, d - 1)`, and the checked indices of the outputs, `(*batch, n)`."""
+    column = x[..., -1].detach()
+    outputs = column.long()
+    if (is_bad := (outputs != column) | (outputs < 0) | (outputs >= num_outputs)).any():
+        raise ValueError(
+            f"The last column of the inputs must be the index of an output, from 0 to {num_outputs - 1}; "
+            f"got {column[is_bad][0].item()}."
+        )
+    return x[..., :-1], outputs
+
+
+def output_indices(kernel: Kernel, x: Tensor) -> Tensor | None:
+    """The column of `x` that names each row's output, or None if no part of `kernel` reads one."""
+    return _output_indices(kernel, select_active_dims(kernel, x))
+
+
+def _output_indices(kernel: Kernel, x: Tensor) -> Tensor | None:
+    if isinstance(kernel, OutputKernel | kernels.IndexKernel):
+        return x[..., -1]
+    if isinstance(kernel, kernels.ScaleKernel):
+        return _output_indices(kernel.base_kernel, x)
+    if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
+        found = (output_indices(part, x) for part in kernel.kernels)
+        return next((outputs for outputs in found if outputs is not None), None)
+    return None
 
 
 class StationaryTerm(NamedTuple):
@@ -82,6 +135,8 @@ def _metric(kernel: Kernel, x: Tensor) -> Tensor | None:
         return _metric(kernel.base_kernel, x)
     if isinstance(kernel, MappedKernel):
         return metric_coordinates(kernel.base_kernel, kernel.transform(x))
+    if isinstance(kernel, OutputKernel):
+        return metric_coordinates(kernel.base_kernel, x[..., :-1])
     if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
         parts = []
         for part in kernel.kernels:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpyx.core.structure import MappedKernel, select_active_dims
 from gpyx.kernels.anisotropic import AnisotropicKernel
+from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.means import orthonormalizer
 
 
@@ -27,13 +28,23 @@ def column_spreads(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool = False) -> None:
-    """Set lengthscales from the spread of `x` and output scales from `variance`.
+    """Set lengthscales from the spread of `x` and output scales from `variance`, which may have one entry an output.
 
     Frozen parameters are kept, and so are those that the user has set, unless `overwrite` is true.
     """
 
     def visit(kernel: Kernel, x: Tensor, variance: Tensor, width: float) -> None:
-        if isinstance(kernel, kernels.ScaleKernel):
+        if isinstance(kernel, CoregionalizationKernel):
+            start_parameter(kernel, "outputscale", variance, overwrite=overwrite)
+            if overwrite and kernel.raw_correlation.requires_grad:
+                kernel.raw_correlation.zero_()
+            base = kernel.base_kernel
+            visit(base, select_active_dims(base, x[..., :-1]), variance.new_ones(()), width)
+        elif isinstance(kernel, kernels.ScaleKernel) and variance.dim() > len(kernel.batch_shape):
+            # One scale serves all outputs, so a coregionalisation inside it takes their differences.
+            start_parameter(kernel, "outputscale", variance.min(), overwrite=overwrite)
+            visit(kernel.base_kernel, x, variance / variance.min(), width)
+        elif isinstance(kernel, kernels.ScaleKernel):
             start_parameter(kernel, "outputscale", variance, overwrite=overwrite)
             visit(kernel.base_kernel, x, torch.ones_like(variance), width)
         elif isinstance(kernel, kernels.AdditiveKernel):
@@ -43,7 +54,11 @@ def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool
         elif isinstance(kernel, kernels.ProductKernel):
             for part in kernel.kernels:
                 visit(part, select_active_dims(part, x), variance, width)
-                variance = torch.ones_like(variance) if isinstance(part, kernels.ScaleKernel) else variance
+                variance = (
+                    torch.ones_like(variance)
+                    if isinstance(part, kernels.ScaleKernel | CoregionalizationKernel)
+                    else variance
+                )
         elif isinstance(kernel, MappedKernel):
             if isinstance(kernel, AnisotropicKernel):
                 spreads = column_spreads(x)

@@ -1,16 +1,25 @@
 """One member of a possibly batched base kernel, evaluated on pairs of rows."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import AdditiveKernel, Kernel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gpyx.core.profiles import evaluate_profile
-from gpyx.core.structure import StationaryTerm, metric_coordinates, stationary_terms
+from gpyx.core.structure import (
+    OutputKernel,
+    StationaryTerm,
+    metric_coordinates,
+    output_indices,
+    select_active_dims,
+    split_outputs,
+    stationary_terms,
+)
+from gpyx.vecchia.outputs import OutputPointSet, with_outputs
 from gpyx.vecchia.search import PointSet
 
 PairFunction = Callable[[Tensor, Tensor], Tensor]
@@ -32,12 +41,14 @@ class MemberKernel:
 
     @torch.no_grad()
     def metric(self, x: Tensor) -> Tensor:
-        """As `metric_coordinates`, detached."""
-        return self._pick(metric_coordinates(self.kernel, x.detach()), 2)
+        """As `metric_coordinates`, detached. With several outputs, a last column tells them apart."""
+        coordinates = self._pick(metric_coordinates(self.kernel, x.detach()), 2)
+        outputs = output_indices(self.kernel, x)
+        return coordinates if outputs is None else with_outputs(coordinates, outputs)
 
     def point_set(self, x: Tensor) -> PointSet:
         """The rows of `x`, ready for searches in the kernel's metric."""
-        return PointSet(self.metric(x))
+        return (PointSet if output_indices(self.kernel, x) is None else OutputPointSet)(self.metric(x))
 
     def terms(self, x: Tensor) -> list[StationaryTerm] | None:
         """As `stationary_terms`, in float64."""
@@ -55,6 +66,12 @@ class MemberKernel:
         """The function from row numbers `left` and `right`, each `(pairs,)`, to their covariances."""
         if terms := self.terms(x):
             return lambda left, right: sum(_term_on_pairs(term, left, right) for term in terms)
+        if type(self.kernel).forward is OutputKernel.forward:
+            return self._on_pairs_of_outputs(select_active_dims(self.kernel, x))
+        if type(self.kernel).forward is AdditiveKernel.forward and output_indices(self.kernel, x) is not None:
+            active = select_active_dims(self.kernel, x)
+            parts = [replace(self, kernel=part).on_pairs(active) for part in self.kernel.kernels]
+            return lambda left, right: sum(part(left, right) for part in parts)
         if self._computes_diagonals(x):
             return lambda left, right: self._diagonal(x.index_select(0, left), x.index_select(0, right))
 
@@ -67,6 +84,18 @@ class MemberKernel:
             return torch.cat(list(map(in_tiles, left.chunk(4), right.chunk(4))))
 
         return in_tiles
+
+    def _on_pairs_of_outputs(self, x: Tensor) -> PairFunction:
+        locations, outputs = split_outputs(x, self.kernel.num_outputs)
+        between_locations = replace(self, kernel=self.kernel.base_kernel).on_pairs(locations)
+        table = self._pick(self.kernel.output_covariance, 2).flatten()
+        starts = outputs * self.kernel.num_outputs
+
+        def on_pairs(left: Tensor, right: Tensor) -> Tensor:
+            entries = starts.index_select(0, left) + outputs.index_select(0, right)
+            return table.gather(0, entries) * between_locations(left, right)
+
+        return on_pairs
 
     @torch.no_grad()
     def _computes_diagonals(self, x: Tensor) -> bool:

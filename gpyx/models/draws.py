@@ -1,0 +1,218 @@
+"""Posterior draws of a model's parameters, and the predictions that average over them."""
+
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import torch
+from gpytorch import settings
+from gpytorch.models import ExactGP
+from gpytorch.models.exact_prediction_strategies import prediction_strategy
+from torch import Tensor
+from torch.special import ndtr
+
+from gpyx.core.notices import each_warning_once
+from gpyx.means import find_basis_mean
+from gpyx.mlls import ProfiledMarginalLogLikelihood
+from gpyx.models.base import ReadyModel, _root
+from gpyx.models.data import new_inputs
+from gpyx.models.fitting import _holding_plans
+from gpyx.models.parameters import ParameterVector
+from gpyx.models.posterior_density import PosteriorDensity
+from gpyx.vecchia.graphs import checked_count
+from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
+
+MAX_R_HAT, MAX_DIVERGENT_SHARE = 1.2, 0.05
+"""Beyond either, a run of 100 draws or more gives a warning."""
+
+_QUANTILE_SAMPLES = 2000
+
+
+class PosteriorDraws:
+    """What `sample_posterior` returns. It holds its own copy of the model.
+
+    Attributes:
+        values: By parameter name, without `raw_`, in the data's units: `(draws, *shape)`, chain after chain.
+        beta: `(draws, p)`: the coefficients of the model's `BasisMean`, or None if it has none.
+        effective_size: For each of `values`, the number of independent draws that they are worth.
+        r_hat: For each of `values`, the split Gelman-Rubin ratio, which is near 1 if the chains have mixed.
+        num_divergences: The draws whose trajectories NUTS cut short.
+    """
+
+    def __init__(
+        self,
+        model: ExactGP,
+        density: PosteriorDensity,
+        chains: np.ndarray,
+        num_divergences: int,
+        dtype: torch.dtype,
+    ) -> None:
+        from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+
+        self._model, self._positions, self._dtype = model, np.concatenate(chains), dtype
+        self._coefficients: list[Tensor] = []
+        values, betas = [], []
+        for position in self._positions:
+            density.set(position)
+            values.append(density.values())
+            betas.append(self._draw_beta())
+        by_chain = {
+            name: torch.stack([draw[name] for draw in values]).unflatten(0, chains.shape[:2])
+            for name in values[0]
+        }
+        self.values = {name: draws.flatten(0, 1).to(dtype) for name, draws in by_chain.items()}
+        self.beta = None if betas[0] is None else torch.stack(betas).to(dtype)  # type: ignore[arg-type]
+        # Ranks are safe from heavy tails. The diagonal of a correlation matrix does not vary.
+        self.effective_size, self.r_hat = {}, {}
+        for name, draws in by_chain.items():
+            ranks = draws.flatten(0, 1).argsort(0).argsort(0).view_as(draws).double()
+            varies = draws.std((0, 1)) > 1e-12 * draws.abs().mean((0, 1))
+            self.effective_size[name] = effective_sample_size(ranks).where(varies, len(self))
+            self.r_hat[name] = split_gelman_rubin(ranks).where(varies, 1.0)
+        self.num_divergences = num_divergences
+        worst = max(ratio for ratios in self.r_hat.values() for ratio in ratios.flatten().tolist())
+        if len(self) >= 100 and (worst > MAX_R_HAT or num_divergences > MAX_DIVERGENT_SHARE * len(self)):
+            warnings.warn(
+                f"The chains may not have mixed: the largest r_hat is {worst:.2f}, and {num_divergences} of "
+                f"{len(self)} draws diverged. Draw more, or give the parameters tighter priors.",
+                stacklevel=3,
+            )
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def predict(self, x: Any, *, num_draws: int = 50, **options: Any) -> "MixturePrediction":
+        """Average the model's predictions over evenly spaced draws. Cost: `num_draws` predictions.
+
+        Args:
+            x: `(t, d)`.
+            num_draws: The most draws to use.
+            **options: Those of a ready-made model's `predict`. Other models take `noise=False` for the
+                latent function, and pass any other option to their likelihood.
+        """
+        if not checked_count(num_draws, "num_draws"):
+            raise ValueError("num_draws must be at least 1.")
+        draws = np.linspace(0, len(self) - 1, min(num_draws, len(self))).round().astype(int)
+        is_normal = options.get("noise") is False or not isinstance(self._model.likelihood, LaplaceLikelihood)
+        x = x.clone() if isinstance(x, Tensor) else deepcopy(x)
+
+        def visit(numbers: list[int], read: Callable[[int, Any], Tensor]) -> list[Tensor]:
+            with _holding_plans(self._model), each_warning_once():
+                self._set_middle()
+                return [read(k, self._predict_at(draws[k], x, options)).to(self._dtype) for k in numbers]
+
+        return MixturePrediction(visit, len(draws), is_normal)
+
+    @torch.no_grad()
+    def _set_middle(self) -> None:
+        """Have the kernel make its plan at the posterior mean, to be held for all draws."""
+        ParameterVector(self._model.eval()).set(self._positions.mean(0))
+        self._log_likelihood()
+
+    def _log_likelihood(self) -> Tensor:
+        model, inputs = self._model, self._model.train_inputs
+        mll = ProfiledMarginalLogLikelihood(model.likelihood, model)
+        return mll.log_likelihood(model.forward(*inputs), model.train_targets, *inputs)
+
+    @torch.no_grad()
+    def _draw_beta(self) -> Tensor | None:
+        if (mean := find_basis_mean(self._model)) is None:
+            return None
+        self._log_likelihood()
+        best = mean.coefficients
+        mean.coefficients = best + _root(mean.coefficient_covariance) @ torch.randn_like(best)
+        self._coefficients.append(mean.coefficients)
+        return mean.beta
+
+    def _predict_at(self, draw: int, x: Any, options: dict[str, Any]) -> Any:
+        model, inputs = self._model, self._model.train_inputs
+        ParameterVector(model).set(self._positions[draw])
+        if isinstance(model, ReadyModel):
+            # It integrates over beta exactly.
+            return model.predict(x, **options)
+        x = new_inputs(x, inputs[0], None)
+        with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
+            if (mean := find_basis_mean(model)) is not None:
+                model.forward(*inputs)
+                mean.latest_design(len(model.train_targets))
+                mean.coefficients = self._coefficients[draw]
+            prior = model.forward(*inputs)
+            model.prediction_strategy = prediction_strategy(
+                inputs, prior, model.train_targets, model.likelihood
+            )
+            with settings.debug(False):
+                latent = model(x)
+            if options.get("noise") is False:
+                return _Stock(latent)
+            passed = {name: value for name, value in options.items() if value is not True}
+            return _Stock(model.likelihood(latent, x, **passed))
+
+
+class _Stock:
+    """A distribution of GPyTorch, with the interface of a `Prediction`."""
+
+    def __init__(self, distribution: Any) -> None:
+        self._distribution, self.mean, self.variance = distribution, distribution.mean, distribution.variance
+
+    def sample(self, n: int) -> Tensor:
+        return self._distribution.sample(torch.Size([n]))
+
+
+class MixturePrediction:
+    """An equal mixture of predictions, with the interface and the shapes of each.
+
+    Only their means and variances are kept, so `sample` computes those that it needs again.
+
+    Args:
+        visit: Calls its second argument with the number and the prediction of each listed component.
+        size: The number of components.
+        is_normal: Whether they are normal. If not, intervals are quantiles of samples.
+    """
+
+    def __init__(
+        self,
+        visit: Callable[[list[int], Callable[[int, Any], Tensor]], list[Tensor]],
+        size: int,
+        is_normal: bool,
+    ) -> None:
+        self._visit, self._is_normal = visit, is_normal
+        moments = visit(list(range(size)), lambda _, part: torch.stack([part.mean, part.variance]))
+        self._means, self._variances = torch.stack(moments, 1)
+        self.mean = self._means.mean(0)
+        self.variance = (self._variances + (self._means - self.mean).square()).mean(0)
+
+    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
+        """The lower and upper ends of the central interval with this probability."""
+        if not 0 < level < 1:
+            raise ValueError(f"level is a probability between 0 and 1, such as 0.95; got {level}.")
+        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+
+    def sample(self, n: int = 1) -> Tensor:
+        """Joint draws, `(n, t)`, each from a random component, by torch's global generator."""
+        counts = torch.randint(len(self._means), (n,), device="cpu").bincount().tolist()
+        parts = self._visit(
+            [k for k, count in enumerate(counts) if count], lambda k, part: part.sample(counts[k])
+        )
+        samples = torch.cat([self._means[:0], *parts])
+        return samples[torch.randperm(n, device=samples.device)]
+
+    @cached_property
+    def _sorted_samples(self) -> Tensor:
+        return self.sample(_QUANTILE_SAMPLES).sort(0).values
+
+    @torch.no_grad()
+    def _quantile(self, probability: float) -> Tensor:
+        if not self._is_normal:
+            return self._sorted_samples[int(probability * _QUANTILE_SAMPLES)]
+        means, deviations = self._means.double(), self._variances.double().sqrt().clamp_min(1e-300)
+        # The mixture's quantile lies between those of its components.
+        low, high = (means + NormalDist().inv_cdf(probability) * deviations).aminmax(dim=0)
+        for _ in range(30):
+            middle = (low + high) / 2
+            is_low = ndtr((middle - means) / deviations).mean(0) < probability
+            low, high = middle.where(is_low, low), high.where(is_low, middle)
+        return ((low + high) / 2).to(self.mean)
