@@ -102,6 +102,8 @@ def _merge(
     is_kept[pairs[:, 1]] = False
     numbers = is_kept.cumsum() - 1
     numbers[pairs[:, 1]] = numbers[pairs[:, 0]]
-    blocks = np.pad(blocks[is_kept], ((0, 0), (0, max(0, largest - blocks.shape[1]))), constant_values=-1)
+    blocks = blocks[is_kept]
+    if largest > blocks.shape[1]:
+        blocks = np.pad(blocks, ((0, 0), (0, largest - blocks.shape[1])), constant_values=-1)
     blocks[numbers[pairs[:, 0]]] = both[:, -blocks.shape[1] :]
     return numbers[group], blocks

@@ -1,6 +1,7 @@
 """The multi-resolution approximation (Katzfuss 2017), with its knots among the data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -31,13 +32,17 @@ def multiresolution_blocks(
     n = len(points)
     knots_by_level, num_splits = _shape(n, m, num_levels, num_splits, num_knots)
     require_small((n, min(n, sum(knots_by_level) + 1)), "The factor", "Use fewer levels or knots.")
-    ranks, regions = column_ranks(points), Regions.whole(n)
+    sort = partial(_along_widest_side, points, column_ranks(points))
+    regions, factors = Regions.whole(n), list(_prime_factors(num_splits))
     enclosing = np.zeros(n, np.int64)
     # For each level: its knots by region, and the region of the level above that encloses each region.
     levels: list[tuple[Regions, np.ndarray]] = []
     for level, count in enumerate([*knots_by_level, 1]):
         is_last = level >= len(knots_by_level) - 1
-        is_knot = _choose_knots(regions, count, points, ranks, 1 if is_last else num_splits)
+        if not is_last:
+            regions = sort(regions)
+        is_near = np.ones(n, bool) if is_last else _near_cuts(regions, factors, sort, n)
+        is_knot = _choose_knots(regions, count, is_near)
         knots = Regions(regions.rows[is_knot], regions.labels[is_knot])
         levels.append((knots.sorted_by(knots.rows), enclosing[knots.rows[knots.starts]]))
         if is_knot.all():
@@ -45,11 +50,8 @@ def multiresolution_blocks(
         rows, labels = regions.rows[~is_knot], regions.labels[~is_knot]
         enclosing[rows] = labels
         regions = Regions(rows, (np.diff(labels, prepend=-1) > 0).cumsum() - 1)
-        if is_last:
-            regions = regions.cut(n)
-        else:
-            for parts in _prime_factors(num_splits):
-                regions = _along_widest_side(regions, points, ranks).cut(parts)
+        for number, parts in enumerate([n] if is_last else factors):
+            regions = (sort(regions) if number else regions).cut(parts)
     return np.concatenate([knots.rows for knots, _ in levels]), *_blocks(levels)
 
 
@@ -75,31 +77,35 @@ def _shape(
     return knots(levels), min(splits, n)
 
 
-def _choose_knots(
-    regions: Regions, count: int, points: np.ndarray, ranks: np.ndarray, splits: int
+def _near_cuts(
+    regions: Regions, factors: list[int], sort: Callable[[Regions], Regions], n: int
 ) -> np.ndarray:
-    """A mask over `regions.rows`. Knots near the coming cuts best screen the parts from each other."""
-    n = len(points)
-    priority = np.arange(n)
-    if splits > 1:
-        is_near, trial = np.zeros(n, bool), regions
-        for parts in _prime_factors(splits):
-            trial = _along_widest_side(trial, points, ranks)
-            places, counts = places_in_runs(trial.labels)
-            sizes = counts[trial.labels]
-            along = (places + 0.5) * parts / sizes
-            to_cut = np.abs(along - along.round().clip(1, parts - 1)) * sizes / parts
-            # In a square, these are about one line of rows.
-            is_near[trial.rows] |= to_cut <= np.sqrt(sizes) / 2
-            trial = trial.cut(parts)
-        priority += n * ~is_near
-    ranked = regions.sorted_by(priority[regions.rows])
-    is_knot = np.zeros(n, bool)
+    """Which of the n rows lie next to the coming cuts, where knots best screen the parts from each other."""
+    is_near = np.zeros(n, bool)
+    for number, parts in enumerate(factors):
+        if number:
+            regions = sort(regions.cut(factors[number - 1]))
+        places, counts = places_in_runs(regions.labels)
+        part_sizes = (counts / parts)[regions.labels]
+        along = (places + 0.5) / part_sizes
+        to_cut = np.abs(along - along.round().clip(1, parts - 1)) * part_sizes
+        # In a square, these are about one line of rows.
+        is_near[regions.rows[to_cut <= (np.sqrt(counts) / 2)[regions.labels]]] = True
+    return is_near
+
+
+def _choose_knots(regions: Regions, count: int, is_near: np.ndarray) -> np.ndarray:
+    """A mask over `regions.rows`: each region's first `count` rows, with the near ones before the others."""
+    n, near = len(is_near), is_near[regions.rows]
+    is_short = np.add.reduceat(near, regions.starts) < count
+    entries = np.flatnonzero(near | is_short[regions.labels])
+    ranked = Regions(entries, regions.labels[entries]).sorted_by(regions.rows[entries] + n * ~near[entries])
+    is_knot = np.zeros(len(near), bool)
     is_knot[ranked.rows] = places_in_runs(ranked.labels)[0] < count
-    return is_knot[regions.rows]
+    return is_knot
 
 
-def _along_widest_side(regions: Regions, points: np.ndarray, ranks: np.ndarray) -> Regions:
+def _along_widest_side(points: np.ndarray, ranks: np.ndarray, regions: Regions) -> Regions:
     inside, starts = points.take(regions.rows, 0), regions.starts
     sides = round_distance(np.maximum.reduceat(inside, starts) - np.minimum.reduceat(inside, starts))
     return regions.sorted_by(ranks[regions.rows, sides.argmax(-1)[regions.labels]])
