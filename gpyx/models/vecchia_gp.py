@@ -12,11 +12,15 @@ from gpyx.core.checks import require_choice
 from gpyx.core.families import SHAPED_FAMILIES
 from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
 from gpyx.models.data import TrainingData, as_vector, encode_labels, training_data
-from gpyx.models.fitting import Optimizer
+from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.prediction import ResponsePrediction
 from gpyx.models.starting_values import start_kernel, start_parameter
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.latent.likelihood import FAMILIES, LaplaceLikelihood
+
+MAX_LOGIT_VARIANCE = 30.0
+"""A soft cap on a classifier's prior variance. Separable classes drive it up without end, and Laplace's
+approximation then gives probabilities near one half."""
 
 
 class VecchiaGP(ReadyModel):
@@ -122,6 +126,18 @@ class LaplaceVecchiaGP(VecchiaGP):
         with torch.no_grad():
             family = self.likelihood.family
         return ResponsePrediction(latent, family) if noise else latent
+
+    def fit_with(self, optimizer: Optimizer) -> FitResult:
+        if self.classes is not None:
+            plain = optimizer.objective
+
+            def restrained() -> Tensor:
+                variance = self.covar_module(self.train_inputs[0][:100], diag=True).mean()
+                excess = (variance / MAX_LOGIT_VARIANCE).log().relu()
+                return plain() - (1 + 10 / len(self.train_targets)) * excess**2
+
+            optimizer.objective = restrained
+        return super().fit_with(optimizer)
 
     def _row_attributes(self) -> list[str]:
         return [] if self.likelihood.exposure is None else ["exposure"]

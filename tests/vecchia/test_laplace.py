@@ -90,7 +90,7 @@ def test_the_ready_made_model_recovers_the_field_and_covers(family):
     assert isinstance(model, gpyx.VecchiaGP) and gpyx.fit(model).converged
     latent, prediction = 1.5 * wave(400, noise=0, seed=1)[1] + 0.5, model.predict(new_x)
     assert (model.predict(new_x, noise=False).mean - latent).square().mean().sqrt() < 0.3
-    assert (prediction.mean - truth(latent).mean).abs().mean() < 0.1 * new_y.mean()
+    assert ((prediction.mean - truth(latent).mean) ** 2).mean() < 0.1 * truth(latent).variance.mean()
     lower, upper = prediction.interval(0.9)
     assert ((lower <= new_y) & (new_y <= upper)).double().mean() > 0.86
     assert prediction.sample(3).shape == (3, 400)

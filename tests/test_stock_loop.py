@@ -1,0 +1,105 @@
+"""What the three kernels promise in a stock `ExactGP`: right, or refused with the way out."""
+
+import gpytorch
+import pytest
+import torch
+from gpytorch import kernels, settings
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+import gpyx
+from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.vecchia.oracles import log_density, matern
+
+WRAPPERS = {
+    "response": lambda base, x: gpyx.VecchiaKernel(base, 4),
+    "sgv": lambda base, x: gpyx.VecchiaKernel(base, 4, variant="sgv"),
+    "latent": lambda base, x: gpyx.VecchiaKernel(base, 4, variant="latent"),
+    "mra": lambda base, x: gpyx.VecchiaKernel(base, 6, neighbors="mra", variant="latent"),
+    "fic": lambda base, x: gpyx.FICKernel(base, x[:6].clone()),
+    "rvm": lambda base, x: gpyx.RVMKernel(base, x[:6].clone()),
+}
+X, Y = wave(30)
+each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+quick = hypothesis_settings(max_examples=12, deadline=None, derandomize=True)
+
+
+@each_wrapper
+@quick
+@given(
+    n=st.integers(1, 40), d=st.integers(1, 4), nu=st.sampled_from([0.5, 1.5, 2.5]), noise=st.floats(1e-3, 10)
+)
+def test_the_loss_is_the_density_of_its_own_covariance_and_variances_are_positive(wrap, n, d, nu, noise):
+    x, y = wave(n, d, seed=n)
+    model = StockGP(x, y, wrap(matern(nu), x), noise=noise)
+    covariance = model.likelihood(model(x)).lazy_covariance_matrix.to_dense()
+    assert_near(log_likelihood(model), log_density(covariance, y), 1e-7)
+    assert (model.eval()(3 * wave(9, d, seed=99)[0] - 1).lazy_covariance_matrix.diagonal() > 0).all()
+
+
+@each_wrapper
+@quick
+@given(power=st.integers(-6, 6), shift=st.floats(-1e5, 1e5))
+def test_a_stationary_kernel_ignores_units_and_shifts(wrap, power, shift):
+    x = (X + shift) * 10.0**power
+    moved = StockGP(x, Y, wrap(matern(lengthscale=0.3 * 10.0**power), x))
+    assert_near(log_likelihood(moved), log_likelihood(StockGP(X, Y, wrap(matern(), X))), 1e-6)
+
+
+@each_wrapper
+@pytest.mark.parametrize(
+    "compose",
+    [
+        lambda kernel: kernel + kernels.RBFKernel(),
+        lambda kernel: kernels.RBFKernel() + kernel,
+        lambda kernel: kernel * kernels.RBFKernel(),
+        lambda kernel: kernels.ScaleKernel(kernel) + kernels.RBFKernel(),
+        lambda kernel: kernels.ScaleKernel(kernel) * kernels.RBFKernel(),
+        lambda kernel: gpyx.VecchiaKernel(kernel),
+    ],
+)
+def test_composing_outside_is_refused(wrap, compose):
+    with pytest.raises(ValueError, match="Compose inside"):
+        log_likelihood(StockGP(X, Y, compose(wrap(matern(), X))))
+
+
+@each_wrapper
+def test_multitask_and_variational_models_are_refused(wrap):
+    class Variational(gpytorch.models.ApproximateGP):
+        def __init__(self):
+            distribution = gpytorch.variational.CholeskyVariationalDistribution(5)
+            super().__init__(gpytorch.variational.VariationalStrategy(self, X[:5], distribution))
+            self.covar_module = wrap(matern(), X)
+
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.covar_module(x))
+
+    with pytest.raises(ValueError, match="outermost"):
+        Variational().double()(X)
+    with pytest.raises(ValueError, match="outermost"):
+        kernels.MultitaskKernel(wrap(matern(), X), 2).double()(X).to_dense()
+    with pytest.raises(ValueError, match="one output"):
+        log_likelihood(StockGP(X, Y, wrap(kernels.MultitaskKernel(matern(), 2), X)))
+
+
+@each_wrapper
+def test_missing_values_are_refused(wrap):
+    row = torch.tensor([11])
+    for x, y in (X.index_fill(0, row, torch.inf), Y), (X, Y.index_fill(0, row, torch.nan)):
+        with pytest.raises(ValueError, match="Row 11|support"):
+            log_likelihood(StockGP(x, y, wrap(matern(), X)))
+    with settings.observation_nan_policy("mask"), pytest.raises(ValueError, match="Drop the rows"):
+        log_likelihood(StockGP(X, Y.index_fill(0, row, torch.nan), wrap(matern(), X)))
+
+
+@each_wrapper
+def test_new_data_and_new_parameters_leave_no_stale_cache(wrap):
+    model, (x, y), new_x = StockGP(X, Y, wrap(matern(), X)).eval(), wave(30, seed=1), wave(5, seed=2)[0]
+    other = StockGP(x, y, wrap(matern(lengthscale=0.7), X)).eval()
+    model(new_x)
+    model.set_train_data(x, y)
+    model(new_x)
+    model.load_state_dict(other.state_dict())
+    assert_near(model(new_x).mean, other(new_x).mean)
+    assert_near(model(new_x).variance, other(new_x).variance)
