@@ -8,13 +8,13 @@ from torch import Tensor
 from gpyx.core.checks import require_finite, require_small
 from gpyx.vecchia.backends import MAX_PORTABLE_ROWS, compiled
 from gpyx.vecchia.portable import search as brute_force
-from gpyx.vecchia.tree import Tree, build_tree
+from gpyx.vecchia.tree import Cells, Tree, build_cells, build_tree
 
 MAX_BRUTE_FORCE_PAIRS = {"cpu": MAX_PORTABLE_ROWS**2, "cuda": 2**36}
 """Above this many pairs of points and queries, the search walks a tree on the host."""
 
-MAX_TREE_DIMENSION_ON_GPU = 4
-"""In more dimensions a tree prunes too little to beat a GPU's brute force at any size."""
+MAX_TREE_DIMENSION = 3
+"""In more dimensions a tree prunes too little: the CPU scans large cells, and a GPU uses brute force."""
 
 
 class PointSet:
@@ -31,6 +31,10 @@ class PointSet:
         return build_tree(self.points.cpu().numpy())
 
     @cached_property
+    def cells(self) -> Cells:
+        return build_cells(self.points.cpu().numpy())
+
+    @cached_property
     def spatial_order(self) -> Tensor:
         """The rows, with near ones close together, which is the order that suits the caches."""
         if len(self) <= MAX_PORTABLE_ROWS:
@@ -42,6 +46,10 @@ class PointSet:
         first = central_rows(self.points)
         if len(self) <= MAX_PORTABLE_ROWS:
             return brute_force.maximin(self.points, first)
+        if self._suits_brute_force(self.points):
+            return brute_force.maximin_in_rounds(self.points, first)
+        if not self._suits_tree:
+            return compiled("scan").maximin(self.cells, self.points, int(first))
         return compiled("search").maximin(self.tree, self.points, int(first)).to(self.points.device)
 
     def nearest_earlier(self, order: Tensor, count: int) -> Tensor:
@@ -58,10 +66,21 @@ class PointSet:
 
     def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
         require_small((len(queries), count), "The table of neighbours", "Use fewer neighbours.")
-        is_small = len(self) * len(queries) <= MAX_BRUTE_FORCE_PAIRS.get(queries.device.type, 2**30)
-        if is_small or (not queries.is_cpu and queries.shape[-1] > MAX_TREE_DIMENSION_ON_GPU):
+        if self._suits_brute_force(queries):
             return brute_force.nearest(self.points[inverse_permutation(ranks)], queries, limits, count)
+        if not self._suits_tree:
+            return compiled("scan").nearest(self.cells, self.points, ranks, queries, limits, count)
         return compiled("search").nearest(self.tree, ranks, queries, limits, count).to(queries.device)
+
+    def _suits_brute_force(self, queries: Tensor) -> bool:
+        is_small = len(self) * len(queries) <= MAX_BRUTE_FORCE_PAIRS.get(queries.device.type, 2**30)
+        return is_small or not (queries.is_cpu or self._suits_tree)
+
+    @property
+    def _suits_tree(self) -> bool:
+        # A scan tests every cell's box, so with enough rows the tree wins again.
+        n, d = self.points.shape
+        return d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d
 
 
 def central_rows(points: Tensor) -> Tensor:
@@ -79,7 +98,7 @@ def maximin_order(x: Tensor) -> Tensor:
     """Order the rows of `x`, `(n, d)`, so that each is as far as possible from all earlier ones.
 
     Entry i of the result is the row at position i; the first is the row nearest the mean.
-    Exact. Cost: about O(n log n) at low dimension.
+    Exact. Cost: about O(n log n) where the points fill few dimensions, and O(n^2 d) at worst.
     """
     points = _as_points(x)
     return points.maximin() if len(points) else torch.empty(0, dtype=torch.int64, device=points.points.device)
@@ -88,7 +107,7 @@ def maximin_order(x: Tensor) -> Tensor:
 def ordered_neighbors(x: Tensor, m: int) -> Tensor:
     """For each row of `x`, `(n, d)`, the `m` nearest earlier rows: `(n, m)`, nearest first, padded with -1.
 
-    Exact. Cost: about O(n m log n) at low dimension.
+    Exact. Cost: about O(n m log n) where the points fill few dimensions, and O(n^2 d) at worst.
     """
     if m < 0:
         raise ValueError(f"m must not be negative; got {m}.")

@@ -1,10 +1,13 @@
-"""A balanced k-d tree as flat arrays. It orders points in space, and the compiled searches walk it."""
+"""Partitions of points as flat arrays, for the compiled searches: a balanced k-d tree, and large cells."""
 
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 LEAF_SIZE = 16
+CELL_SIZE = 256
+MAX_AXES = 8
 
 
 class Tree(NamedTuple):
@@ -24,10 +27,35 @@ class Tree(NamedTuple):
         return _reduce_upwards(values, np.minimum)
 
 
-def build_tree(points: np.ndarray) -> Tree:
+class Cells(NamedTuple):
+    """Groups of near points, with boxes along the leading principal axes, which bound distances from below."""
+
+    members: np.ndarray  # (cells, CELL_SIZE): row numbers, padded with -1
+    boxes: np.ndarray  # (cells, 2, k): lowest and highest corner
+    origin: np.ndarray  # (d,)
+    axes: np.ndarray  # (d, k), orthonormal
+
+    def project(self, points: np.ndarray) -> np.ndarray:
+        """The coordinates, `(n, k)`, that the boxes refer to."""
+        return _product(points - self.origin, self.axes)
+
+
+def build_cells(points: np.ndarray) -> Cells:
+    """Learned features often fill few directions, which are seldom the columns. Cost: O(n d log n)."""
+    origin = points.mean(0)
+    centred = points - origin
+    sample = torch.from_numpy(centred[:: 1 + len(points) // 1024])
+    axes = torch.linalg.svd(sample, full_matrices=False).Vh[:MAX_AXES].mT.numpy()
+    tree = build_tree(_product(centred, axes), CELL_SIZE)
+    # The margin covers the rounding of the projection, so no result depends on the axes.
+    margin = 1e-13 * points.shape[1] * np.abs(centred).max()
+    return Cells(tree.members, tree.boxes[len(tree.members) :] + [[-margin], [margin]], origin, axes)
+
+
+def build_tree(points: np.ndarray, leaf_size: int = LEAF_SIZE) -> Tree:
     """Halve `points`, `(n, d)`, along the widest side until the parts fit a leaf. Cost: O(n d log n)."""
     n, d = points.shape
-    depth = ((n - 1) // LEAF_SIZE).bit_length()
+    depth = ((n - 1) // leaf_size).bit_length()
     total = -(-n >> depth) << depth
     # Equal halves need a few stand-ins, which are copies of points from all over.
     source = np.concatenate([np.arange(n), np.linspace(0, n - 1, total - n).astype(np.int64)])
@@ -41,7 +69,7 @@ def build_tree(points: np.ndarray) -> Tree:
         columns, members = columns.take(moves, 1), members.take(moves)
     members = np.where(members < n, members, -1).reshape(1 << depth, -1)
     leaves = columns.reshape(d, 1 << depth, -1).transpose(1, 0, 2)
-    padding = (0, LEAF_SIZE - members.shape[1])
+    padding = (0, leaf_size - members.shape[1])
     corners = _reduce_upwards(leaves.min(-1), np.minimum), _reduce_upwards(leaves.max(-1), np.maximum)
     return Tree(
         np.pad(members, ((0, 0), padding), constant_values=-1),
@@ -55,3 +83,8 @@ def _reduce_upwards(leaf_values: np.ndarray, combine: np.ufunc) -> np.ndarray:
     while len(levels[-1]) > 1:
         levels.append(combine(levels[-1][::2], levels[-1][1::2]))
     return np.concatenate([levels[-1], *reversed(levels)])
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    # NumPy's BLAS has threads of its own, which would spin beside those of the search.
+    return (torch.from_numpy(left) @ torch.from_numpy(right)).numpy()

@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gpyx
+from gpyx.vecchia.portable import search as brute_force
+from gpyx.vecchia.search import PointSet, central_rows
 from tests.support import load_reference
 
 
@@ -25,7 +27,7 @@ def test_maximin_matches_gpvecchia(backend, device):
 
 @settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
-    n=st.integers(1, 150), d=st.integers(1, 5), m=st.integers(0, 12), levels=st.sampled_from([1, 3, 10, 999])
+    n=st.integers(1, 150), d=st.integers(1, 6), m=st.integers(0, 12), levels=st.sampled_from([1, 3, 10, 999])
 )
 def test_searches_follow_their_definitions_through_ties(backend, n, d, m, levels):
     x = torch.randint(levels, (n, d), generator=torch.Generator().manual_seed(n)).double()
@@ -49,6 +51,40 @@ def test_a_grid_gives_one_plan_in_any_units_and_on_any_number_of_threads():
         torch.set_num_threads(3)
         assert torch.equal(gpyx.maximin_order(x * 0.1 + 3), order)
         assert torch.equal(gpyx.ordered_neighbors(x[order] * 0.1 + 3, 30), neighbors)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def cloud(kind, n, d):
+    x = torch.randn(n, d, dtype=torch.float64)
+    if kind == "surface":
+        return (x[:, :2] @ torch.randn(2, d, dtype=torch.float64)).tanh() + 1e4
+    if kind == "repeated":
+        return x[torch.randint(n // 20, (n,))]
+    return (x > 0).double() if kind == "corners" else x
+
+
+@pytest.mark.parametrize("d", [4, 9, 64])
+@pytest.mark.parametrize("kind", ["normal", "surface", "repeated", "corners"])
+def test_large_searches_in_many_dimensions_equal_brute_force(kind, d, device):
+    x, queries = cloud(kind, 2000, d).to(device).split([1300, 700])
+    points, positions = PointSet(x), torch.arange(len(x), device=device)
+    order = brute_force.maximin(x, central_rows(x))
+    assert torch.equal(points.maximin(), order)
+    assert torch.equal(brute_force.maximin_in_rounds(x, central_rows(x)), order)
+    expected = brute_force.nearest(x[order], x[order], positions, 12)
+    assert torch.equal(points.nearest_earlier(order, 12), expected)
+    expected = brute_force.nearest(x, queries, positions.new_full((len(queries),), len(x)), 40)
+    assert torch.equal(points.nearest(queries, 40), expected)
+
+
+def test_a_scan_gives_one_result_on_any_number_of_threads():
+    x, threads = cloud("corners", 5000, 12), torch.get_num_threads()
+    order, neighbors = gpyx.maximin_order(x), gpyx.ordered_neighbors(x, 30)
+    try:
+        torch.set_num_threads(3)
+        assert torch.equal(gpyx.maximin_order(x * 0.1 + 3), order)
+        assert torch.equal(gpyx.ordered_neighbors(x * 0.1 + 3, 30), neighbors)
     finally:
         torch.set_num_threads(threads)
 

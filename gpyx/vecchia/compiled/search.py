@@ -9,8 +9,8 @@ from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
 from gpyx.vecchia.pattern import round_distance
 from gpyx.vecchia.tree import LEAF_SIZE, Tree
 
-_rounded = inner(round_distance)
-_NEVER = np.iinfo(np.int32).max
+rounded = inner(round_distance)
+NEVER = np.iinfo(np.int32).max
 
 
 def maximin(tree: Tree, points: Tensor, first: int) -> Tensor:
@@ -29,7 +29,7 @@ def nearest(tree: Tree, ranks: Tensor, queries: Tensor, limits: Tensor, count: i
     Returns:
         `(queries, count)`, int32: nearest first, lower ranks first among ties, padded with -1.
     """
-    leaf_ranks = np.where(tree.members >= 0, ranks.cpu().numpy()[tree.members], _NEVER)
+    leaf_ranks = np.where(tree.members >= 0, ranks.cpu().numpy()[tree.members], NEVER)
     arguments = (
         tree,
         leaf_ranks,
@@ -50,7 +50,7 @@ def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) ->
         value = points[np.uint64(row), column]
         gap = value - min(max(value, boxes[np.uint64(node), 0, column]), boxes[np.uint64(node), 1, column])
         total += gap * gap
-    return _rounded(total)
+    return rounded(total)
 
 
 @inner
@@ -89,7 +89,7 @@ def _maximin(
             largest, choice = -1.0, -1
             for slot in range(LEAF_SIZE):
                 member = tree.members[leaf, slot]
-                distance = -1.0 if member == row else min(distances[leaf, slot], _rounded(to_leaf[slot]))
+                distance = -1.0 if member == row else min(distances[leaf, slot], rounded(to_leaf[slot]))
                 distances[leaf, slot] = distance
                 if (distance > largest) | ((distance == largest) & (member < choice)):
                     largest, choice = distance, member
@@ -110,8 +110,18 @@ def _maximin(
 
 
 @inner
-def _precedes(distance: float, rank: int, other_distance: float, other_rank: int) -> bool:
+def precedes(distance: float, rank: int, other_distance: float, other_rank: int) -> bool:
     return (distance < other_distance) | ((distance == other_distance) & (rank < other_rank))
+
+
+@inner
+def insert(distances: np.ndarray, ranks: np.ndarray, free: int, distance: float, rank: int) -> None:
+    """Put a point into the sorted lists, overwriting their entry `free`."""
+    k, one = np.uint64(free), np.uint64(1)
+    while k and precedes(distance, rank, distances[k - one], ranks[k - one]):
+        distances[k], ranks[k] = distances[k - one], ranks[k - one]
+        k -= one
+    distances[k], ranks[k] = distance, rank
 
 
 @kernel
@@ -139,12 +149,12 @@ def _nearest(
             node = stack[depth]
             if node_ranks[node] >= limit:
                 continue
-            if not _precedes(stack_distances[depth], node_ranks[node], distances[last], ranks[last]):
+            if not precedes(stack_distances[depth], node_ranks[node], distances[last], ranks[last]):
                 continue
             if node < num_leaves:
                 left = _box_distance(tree.boxes, 2 * node, queries, query)
                 right = _box_distance(tree.boxes, 2 * node + 1, queries, query)
-                is_left_first = _precedes(left, node_ranks[2 * node], right, node_ranks[2 * node + 1])
+                is_left_first = precedes(left, node_ranks[2 * node], right, node_ranks[2 * node + 1])
                 stack[depth], stack_distances[depth] = 2 * node + is_left_first, max(left, right)
                 stack[depth + 1], stack_distances[depth + 1] = 2 * node + 1 - is_left_first, min(left, right)
                 depth += 2
@@ -152,14 +162,9 @@ def _nearest(
             leaf = node - num_leaves
             _leaf_distances(tree.points, leaf, queries, query, to_leaf)
             for slot in range(LEAF_SIZE):
-                distance, rank = _rounded(to_leaf[slot]), leaf_ranks[leaf, slot]
-                if (rank < limit) & _precedes(distance, rank, distances[last], ranks[last]):
-                    k = np.uint64(min(found, last))
-                    one = np.uint64(1)
-                    while k and _precedes(distance, rank, distances[k - one], ranks[k - one]):
-                        distances[k], ranks[k] = distances[k - one], ranks[k - one]
-                        k -= one
-                    distances[k], ranks[k] = distance, rank
+                distance, rank = rounded(to_leaf[slot]), leaf_ranks[leaf, slot]
+                if (rank < limit) & precedes(distance, rank, distances[last], ranks[last]):
+                    insert(distances, ranks, min(found, last), distance, rank)
                     found += 1
         for k in range(last + 1):
             result[query, k] = ranks[k]

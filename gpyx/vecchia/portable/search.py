@@ -20,6 +20,27 @@ def maximin(points: Tensor, first: Tensor) -> Tensor:
     return torch.cat(order, -1).squeeze(-2)
 
 
+def maximin_in_rounds(points: Tensor, first: Tensor) -> Tensor:
+    """`maximin` for one large set, `(n, d)`, in O(n) memory and with one synchronisation a round.
+
+    A round takes the farthest rows in turn, up to the first that one of the others has brought closer.
+    """
+    order, taken, num_left = [], first.view(1), len(points)
+    distances = points.new_full((len(points),), torch.inf)
+    while True:
+        order.append(taken)
+        num_left -= len(taken)
+        if not num_left:
+            return torch.cat(order)
+        for chunk in taken.split(max(1, MAX_DISTANCES // len(points))):
+            distances = distances.minimum(squared_distances(points[chunk], points).amin(0))
+        distances.index_fill_(0, taken, -1.0)
+        size = min(num_left, 4 * len(taken) + 32, 1024)
+        gaps, rows = (part[:size] for part in distances.sort(descending=True, stable=True))
+        is_closer = (squared_distances(points[rows], points[rows]) < gaps).triu(1).any(0)
+        taken = rows[: int((is_closer.cumsum(0) == 0).sum())]
+
+
 def nearest(ranked_points: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
     """For each query, its `count` nearest among the first `limit` points.
 
