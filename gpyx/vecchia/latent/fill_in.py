@@ -38,40 +38,70 @@ class _Structure:
 
     def __init__(self, pattern: Pattern) -> None:
         ones = to_scipy(pattern, torch.ones_like(pattern.indices), len(pattern.lengths))
-        graph = sparse.csr_array(ones.T @ ones)
-        graph.setdiag(0)
-        graph.eliminate_zeros()
-        order, _ = pymetis.nested_dissection(pymetis.CSRAdjacency(graph.indptr, graph.indices))
-        self.order = np.asarray(order)
+        whole = sparse.csr_array(ones.T @ ones)
+        graph = whole - sparse.diags_array(whole.diagonal())
+        order = np.asarray(pymetis.nested_dissection(pymetis.CSRAdjacency(graph.indptr, graph.indices))[0])
+        below = _rows_below(sparse.triu(graph[order][:, order], format="csr"))
+        labels = _postorder_labels([rows[0] if len(rows) else len(below) for rows in below])
+        self.order = order[labels.argsort()]
         self.positions = self.order.argsort()
-        self.panels = _panels(sparse.triu(graph[self.order][:, self.order], format="csr"))
+        self.panels = _panels([labels[below[column]] for column in labels.argsort()])
+        self.lower = sparse.tril(whole[self.order][:, self.order], format="csc")
 
 
-def _panels(upper: sparse.csr_array) -> list[_Panel]:
-    """From the last column to the first. A column's rows are its own and those of the columns below it."""
+def _rows_below(upper: sparse.csr_array) -> list[np.ndarray]:
+    """Where each column of the factor has entries. The first is its parent, which inherits the others."""
     n, total = upper.shape[0], 0
     below: list[np.ndarray] = []
-    parents, children = np.full(n, n), [list[int]() for _ in range(n + 1)]
+    inherited = [list[np.ndarray]() for _ in range(n)]
     for column in range(n):
-        own = upper.indices[upper.indptr[column] : upper.indptr[column + 1]]
-        merged = np.sort(np.concatenate([own, *(below[child][1:] for child in children[column])]))
-        below.append(merged[np.diff(merged, prepend=-1) > 0])
-        parents[column] = merged[0] if len(merged) else n
-        children[parents[column]].append(column)
-        if (total := total + len(below[-1])) > MAX_FACTOR_ENTRIES:
+        merged = np.concatenate(
+            [[-1], upper.indices[upper.indptr[column] : upper.indptr[column + 1]], *inherited[column]],
+            dtype=np.int32,
+        )
+        merged.sort()
+        below.append(rows := merged[1:][merged[1:] > merged[:-1]])
+        if len(rows):
+            inherited[rows[0]].append(rows[1:])
+        if (total := total + len(rows)) > MAX_FACTOR_ENTRIES:
             raise ValueError(
                 f'With variant="latent", these {n:,} rows fill in more than {MAX_FACTOR_ENTRIES:,} entries. '
                 'Use variant="sgv" or neighbors="mra", which have no fill-in.'
             )
+    return below
+
+
+def _postorder_labels(parents: list[int]) -> np.ndarray:
+    """New numbers under which each subtree is consecutive and ends on its root. The fill-in stays the same."""
+    n = len(parents)
+    sizes, labels, free_ends = [1] * (n + 1), np.empty(n, np.int32), [n] * (n + 1)
+    for column, parent in enumerate(parents):
+        sizes[parent] += sizes[column]
+    for column in reversed(range(n)):
+        labels[column] = free_ends[column] = free_ends[parents[column]] - 1
+        free_ends[parents[column]] -= sizes[column]
+    return labels
+
+
+def _panels(below: list[np.ndarray]) -> list[_Panel]:
+    """From the last column to the first. The parents of a panel's columns are in it, but for one."""
+    n = len(below)
+    parents = [int(rows[0]) if len(rows) else n for rows in below]
     panels: list[_Panel] = []
     owners, stop = np.full(n + 1, -1), n
     while stop:
-        start = stop - 1
-        while start and stop - start < _MAX_PANEL_COLUMNS and parents[start - 1] < stop:
+        start, outer = stop - 1, parents[stop - 1]
+        while (
+            start
+            and stop - start < _MAX_PANEL_COLUMNS
+            and (parents[start - 1] < stop or parents[start - 1] == outer)
+        ):
             start -= 1
         owners[start:stop] = len(panels)
-        front = np.concatenate([np.arange(start, stop), below[stop - 1]])
-        panels.append(_Panel(start, stop, front, owners[parents[stop - 1]]))
+        roots = [below[column] for column in range(start, stop) if parents[column] == outer]
+        panels.append(
+            _Panel(start, stop, np.unique(np.concatenate([np.arange(start, stop), *roots])), owners[outer])
+        )
         stop = start
     return panels
 
@@ -85,10 +115,10 @@ class FilledFactor:
         self._pattern, self._structure = pattern, pattern.cache[_Structure]
         self._prior = to_scipy(pattern, weights, len(weights))[:, self._structure.order]
         diagonal = sparse.diags_array(precisions.numpy()[self._structure.order])
-        self._precision = sparse.csc_array(self._prior.T @ self._prior + diagonal)
+        precision = sparse.csc_array(self._prior.T @ self._prior + diagonal)
         try:
             self._lu: SuperLU = splu(
-                self._precision,
+                precision,
                 "NATURAL",
                 diag_pivot_thresh=0,
                 options={"SymmetricMode": True, "Equil": False},
@@ -113,9 +143,7 @@ class FilledFactor:
     @cached_property
     def selected_inverse(self) -> tuple[Tensor, Tensor]:
         pattern, positions = self._pattern, self._structure.positions
-        # The product's own pattern could lack an entry that happens to cancel.
-        ones = to_scipy(pattern, torch.ones_like(pattern.indices), len(positions))[:, self._structure.order]
-        lower = sparse.tril(ones.T @ ones, format="csc")
+        lower = self._structure.lower.copy()
         self._invert_into(lower)
         inverse = sparse.csr_array(lower + sparse.triu(lower.T, 1))
         is_entry = pattern.is_entry.numpy()
