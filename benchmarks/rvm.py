@@ -85,7 +85,7 @@ def race(name, x, y, lengthscale, *, likelihood="gaussian", peer_repeats=0) -> f
     lead = (result.log_likelihood - peer_evidence(peer, x, y, lengthscale)) / len(y)
     print(
         f"{name}: {seconds:.3f} s and {len(model.relevance_index)} vectors, converged {result.converged}; "
-        f"fastrvm {peer_seconds:.3f} s and {len(peer.relevance_)}; {peer_seconds / seconds:.1f}x, "
+        f"fastrvm {peer_seconds:.3f} s and {len(peer.relevance_)}; {peer_seconds / seconds:.2f}x, "
         f"evidence {lead:+.4f} a row",
         flush=True,
     )

@@ -138,7 +138,7 @@ class Recipe:
         return _start_from(kept.problem, kept.active)
 
     def _narrow(self, kept: _Trial) -> _Trial:
-        """More rows support finer detail: narrow the kernel while that pays and there are vectors to spare."""
+        """More rows support finer detail: narrow the kernel while that pays and vectors are to spare."""
         if 2 * len(kept.active) > self._limits.max_vectors:
             return kept
         attempt = partial(self._trial, *self._subset(*NARROWING_SIZE), 1.0)

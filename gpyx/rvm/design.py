@@ -138,7 +138,7 @@ class Sums:
         self._may_be_whole = is_lasting and size**2 <= design.max_entries
         self._whole: Tensor | None = None
         if self._may_be_whole and not design.is_stored:
-            self._whole = self._bordered_gram()
+            self._whole = self._over_all(weighting.bordered)
             self.squares, self.projections = self._whole.diagonal(), self._whole[-1]
         else:
             self.squares, self.projections = design.sum_over_rows(weighting.moments)
@@ -146,9 +146,9 @@ class Sums:
             raise ValueError("The basis functions hold NaN or infinity. Check the kernel's parameters.")
         self._known = design.numbers[:0], self.squares.new_empty(0, len(self.squares))
 
-    def _bordered_gram(self) -> Tensor:
+    def _over_all(self, term: Callable[[Tensor, Tensor, slice], Tensor]) -> Tensor:
         index = torch.arange(len(self.design.numbers), device=self.design.numbers.device)
-        return self.design.sum_over_rows(lambda block, rows: self.weighting.bordered(block, index, rows))
+        return self.design.sum_over_rows(lambda block, rows: term(block, index, rows))
 
     def gram(self, index: Tensor) -> Tensor:
         """A principal block of G, `(k, k)`. Cost: O(n k^2)."""
@@ -162,7 +162,7 @@ class Sums:
         """Rows of G, `(r, c)`. Cost: O(n c) for each row that the previous call did not ask for."""
         # A search that has come this far will try a good part of a few thousand candidates.
         if self._whole is None and self._may_be_whole and len(self.squares) < min(30 * len(index), 2500):
-            self._whole = self._bordered_gram()
+            self._whole = self._over_all(self.weighting.gram)
         if self._whole is not None:
             return self._whole.index_select(0, index)
         known_index, known = self._known

@@ -174,3 +174,25 @@ def test_refusals():
         log_likelihood(StockGP(x, y, gpyx.RVMKernel(rbf(1.0), x) + rbf(1.0)))
     with pytest.raises(TypeError, match="RVMKernel"):
         gpyx.SequentialSolver(StockGP(x, y, rbf(1.0))).solve()
+
+
+def test_a_profiled_trend_and_fit_work_with_the_kernel():
+    x, y = sinc()
+    kernel = gpyx.RVMKernel(rbf(2.0), x[::4], bias=False)
+    model = StockGP(x, y + 0.5 * x[:, 0], kernel, mean=gpyx.BasisMean("linear"))
+    assert gpyx.fit(model, tolerance=0.1).converged
+    assert abs(model.mean_module.beta[1] - 0.5) < 0.02
+    assert kernel.prior.active.all()
+    gpyx.SequentialSolver(model).solve()
+    assert len(kernel.relevance_index) <= 10
+    assert rms(model(x[1:]).mean - model.train_targets[1:]) < 0.11
+
+
+def test_a_ready_made_model_is_an_ordinary_one():
+    x, y = sinc()
+    model = gpyx.RVM(x, y + 2)
+    result = gpyx.fit(model)
+    expected, actual = model.predict(2 * x), model.likelihood(model(2 * x))
+    assert_near(actual.mean, expected.mean)
+    assert_near(actual.variance, expected.variance)
+    assert_near(log_likelihood(model), x.new_tensor(result.log_likelihood))
