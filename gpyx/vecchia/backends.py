@@ -21,10 +21,10 @@ def has_compiled_rows(pattern: Pattern) -> bool:
     return pattern.indices.is_cpu and len(pattern.lengths) > MAX_PORTABLE_ROWS
 
 
-def has_compiled_blocks(pattern: Pattern) -> bool:
+def has_compiled_blocks(pattern: Pattern, *, is_one_of_many: bool = False) -> bool:
     is_large = len(pattern.lengths) * pattern.width**2 > MAX_PORTABLE_ENTRIES and pattern.groups is None
     return (
         pattern.indices.is_cpu
         and pattern.width <= MAX_COMPILED_WIDTH
-        and (is_large or has_compiled_rows(pattern))
+        and (is_one_of_many or is_large or has_compiled_rows(pattern))
     )

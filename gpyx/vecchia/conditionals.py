@@ -37,7 +37,13 @@ def latent_nugget(kernel: MemberKernel, x: Tensor, *, for_precision: bool = Fals
 
 
 def conditional_weights(
-    kernel: MemberKernel, x: Tensor, diagonal: Tensor, pattern: Pattern, *, may_fail: bool = False
+    kernel: MemberKernel,
+    x: Tensor,
+    diagonal: Tensor,
+    pattern: Pattern,
+    *,
+    may_fail: bool = False,
+    prefers_compiled: bool = False,
 ) -> Tensor:
     """Regress each row's variable on the others in its row, under the covariance `kernel(x) + diag(diagonal)`.
 
@@ -47,11 +53,12 @@ def conditional_weights(
         x: `(variables, d)`.
         diagonal: `(variables,)`.
         may_fail: Give a singular block's rows zero as their first weight, instead of adding jitter.
+        prefers_compiled: For a small pattern that is one of many, which together repay the compiler.
 
     Returns:
         `(rows, width)`, in float64, with zeros at the padding.
     """
-    is_compiled = has_compiled_blocks(pattern)
+    is_compiled = has_compiled_blocks(pattern, is_one_of_many=prefers_compiled)
     if is_compiled and (terms := kernel.terms(x)):
         profiles, coordinates, variances = zip(*terms, strict=True)
         layout = (list(profiles), [part.shape[-1] for part in coordinates])
