@@ -19,7 +19,7 @@ def mesh_blocks(
     """Cut `points`, `(n, d)`, into slabs along one axis, each slab along the next axis, and so on.
 
     A row is conditioned on the earlier rows of its cell and on one parent cell for each axis: the cell of the
-    preceding slab that faces its cell's median. Cost: O(n log n + n d).
+    preceding slab that faces its cell's upper quartiles. Cost: O(n log n + n d).
 
     Returns:
         The row at each position, and the arguments of `rows_of_blocks`.
@@ -34,15 +34,16 @@ def mesh_blocks(
     own, starts = as_table(cells.labels, np.arange(n)), cells.starts
     require_small((n, min(n, (len(cuts) + 1) * own.shape[1])), "The factor", "Use more cells.")
 
-    middles = starts + np.bincount(cells.labels) // 2
+    # The lower side of a cell is covered by its other parents, so this measures better than the median.
+    quartile_places = starts + np.bincount(cells.labels) * 3 // 4
     # For each axis so far, the slab that holds each cell's parent, or -1.
     parents: list[np.ndarray] = []
     for axis, (coarse, fine) in enumerate(zip(stages, stages[1:], strict=False)):
-        medians = ranks[cells.sorted_by(ranks[cells.rows, axis]).rows[middles], axis]
+        quartiles = ranks[cells.sorted_by(ranks[cells.rows, axis]).rows[quartile_places], axis]
         keys = coarse.labels << 32 | ranks[fine.rows, axis]
         for slabs in parents:
-            # Among ties, the preceding slab's rows rank lower, so take the last row below the median.
-            facing = np.maximum(keys.searchsorted(slabs << 32 | medians) - 1, coarse.starts[slabs])
+            # Among ties, the preceding slab's rows rank lower, so take the last row below the quartile.
+            facing = np.maximum(keys.searchsorted(slabs << 32 | quartiles) - 1, coarse.starts[slabs])
             slabs[:] = np.where(slabs >= 0, fine.labels[facing], -1)
         is_first = fine.labels[starts] == fine.labels[coarse.starts[coarse.labels[starts]]]
         parents.append(np.where(is_first, -1, fine.labels[starts] - 1))

@@ -261,3 +261,15 @@ def test_small_problems_need_no_compiler(rule, monkeypatch):
     monkeypatch.setattr(backends, "import_module", requested.append)
     log_likelihood(StockGP(*wave(800), gpyx.VecchiaKernel(matern(), neighbors=rule))).backward()
     assert not requested
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_fit_in_single_precision_finds_the_noise_and_the_function(rule):
+    x, y = wave(1000, dtype=torch.float32)
+    model = gpyx.VecchiaGP(x, y, neighbors=rule)
+    assert gpyx.fit(model).converged
+    new_x, truth = wave(100, noise=0, seed=1, dtype=torch.float32)
+    with torch.no_grad():
+        latent = model.eval()(new_x)
+        noise = (model.likelihood(latent).variance - latent.variance).mean()
+    assert (latent.mean - truth).square().mean().sqrt() < 0.04 and 0.008 < noise < 0.012
