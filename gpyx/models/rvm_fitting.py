@@ -6,9 +6,9 @@ from a model with one shared precision, and a later change must pay for the vect
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from math import log
+from math import inf, log
 
 import numpy as np
 import torch
@@ -71,6 +71,7 @@ class Recipe:
     ) -> None:
         self._model, self._kernel, self._limits = model, model.covar_module, limits
         self._observations, self._optimizer = observations, optimizer
+        self._for_tuning = _with_resolvable_noise(observations)
         self._vector = ParameterVector(self._kernel.base_kernel)
         self._kept = self._vector.get()
 
@@ -80,6 +81,13 @@ class Recipe:
         try:
             if learn_kernel and self._vector.parameters:
                 start = self._learn_kernel(numbers)
+                start = start if self._for_tuning is self._observations else None
+        except KeyboardInterrupt:
+            if not self._kernel.prior.active.any():
+                # No columns have been chosen yet; a search on the smallest subset takes a moment.
+                trial = self._trial(*self._subset(*SHARED_SIZE), 0.0, self._vector.get())
+                self._write(trial.problem, trial.active)
+            raise
         finally:
             if learn_kernel:
                 self._vector.set(self._kept)
@@ -202,7 +210,7 @@ class Recipe:
         # Rows and centres are shuffled alike, so centres that are training rows are among those drawn.
         rows = shuffled(len(self._observations.x), self._observations.x.device)[:num_rows]
         limit = min(num_centers, self._limits.max_candidates or num_centers)
-        return self._observations.subset(rows), candidates(self._kernel, limit)
+        return self._for_tuning.subset(rows), candidates(self._kernel, limit)
 
     def _problem(self, data: Observations, numbers: Tensor) -> Problem:
         return data.problem(self._kernel.design(data.x, numbers, self._limits.max_entries))
@@ -239,6 +247,13 @@ class Recipe:
         )
         with _frozen(self._kernel.prior, self._model.likelihood):
             return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
+
+
+def _with_resolvable_noise(data: Observations) -> Observations:
+    """Free a fixed noise that is nearly zero, which only a kernel too narrow to generalise could match."""
+    size = data.targets.square().mean().item()
+    largest = data.noise_bounds[1] if data.noise is None else data.noise.max().item()
+    return replace(data, noise=None, noise_bounds=(1e-8 * size, inf)) if largest < 1e-7 * size else data
 
 
 def _clear_gain(holder: _Trial) -> float:

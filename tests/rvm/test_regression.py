@@ -243,6 +243,7 @@ def test_an_interrupted_fit_leaves_a_usable_model(last_step, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         gpyx.fit(model)
     assert coverage(model.predict(x), y) > 0.9
+    assert rms(model.predict(x).mean - y) < 0.15
     assert model.covar_module.prior.log_alpha.requires_grad
 
 
