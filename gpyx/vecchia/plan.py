@@ -9,16 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpyx.core.checks import require_finite
 from gpyx.core.structure import select_active_dims
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.graphs import Graph, GraphRule
 from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.search import PointSet, inverse_permutation
+from gpyx.vecchia.search import MAX_TREE_DIMENSION, PointSet, inverse_permutation
 
 MAX_DISTORTION = 0.15
 """The drift of the metric that training tolerates. In two dimensions it is a stretch of one axis by half."""
 
 _PROBE_ROWS = 256
+_MIN_CORRELATION = 0.25
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,7 @@ class Plan:
         indices = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
         groups = None if graph.groups is None else to_slot[graph.groups]
         if groups is not None:
-            # Blocks are factored eight at a time, so those of like size go together, within tiles that stay in cache.
+            # Blocks are factored eight at a time, so like sizes go together, in tiles that stay in cache.
             leaders = groups[:, 0].long()
             sizes = (indices[leaders] >= 0).sum(-1)
             groups = groups[(leaders // 2048 * (indices.shape[1] + 1) + sizes).argsort(stable=True)]
@@ -48,6 +51,13 @@ class Plan:
         """The slot of each of the caller's rows."""
         return inverse_permutation(self.rows)
 
+    def neighbors_of(self, rows: Tensor) -> Tensor:
+        """The caller's rows that each of `rows`, `(p,)`, is conditioned on: `(p, m)`, padded with -1."""
+        slots = self.slots[rows]
+        columns = torch.arange(1, self.pattern.width, device=rows.device)
+        is_entry = columns < self.pattern.lengths[slots].unsqueeze(-1)
+        return self.rows[self.pattern.indices[slots, 1:]].where(is_entry, -1)
+
     def on(self, device: torch.device) -> "Plan":
         return self if self.rows.device == device else Plan(self.rows.to(device), self.pattern.on(device))
 
@@ -55,27 +65,35 @@ class Plan:
 class _Record:
     """A plan, with what it was made from: the inputs, and the distances of a few near and far pairs."""
 
-    def __init__(self, rule: GraphRule, kernel: MemberKernel, x: Tensor) -> None:
-        self.x = x.detach().clone()
-        plain = select_active_dims(kernel.kernel, self.x)
-        points = kernel.point_set(x) if rule.follows_metric else PointSet(plain.double())
-        self.plan = Plan.from_graph(rule.build(points), points.spatial_order)
-        pattern = self.plan.pattern
+    def __init__(self, plan: Plan, kernel: MemberKernel, x: Tensor) -> None:
+        self.plan, self.x, self.is_learned, self.age = plan, x.detach().clone(), x.requires_grad, 0
         draws = torch.from_numpy(np.random.default_rng(0).integers(len(x), size=(2, _PROBE_ROWS)))
         own, far = draws.to(x.device)
-        near = pattern.indices[own, pattern.lengths[own] - 1]
-        self._pairs = self.plan.rows[torch.cat([own, own, near, far])]
-        self._log_distances = self._measure(kernel, x)
+        rows = torch.cat([own.unsqueeze(-1), plan.neighbors_of(own)], -1)
+        near = rows.gather(1, (rows >= 0).sum(-1, keepdim=True) - 1).squeeze(-1)
+        self._pairs = torch.cat([own, own, near, far])
+        self._log_distances = self.measure(kernel, x)
+        distinct = self._log_distances[self._log_distances.isfinite()]
+        # In many dimensions all distances are alike, so a small change reorders them.
+        spread = float(distinct.std()) if len(distinct) > 1 else 1.0
+        self.tolerance = max(_ROUNDING, min(MAX_DISTORTION, spread / 4))
 
-    def distortion(self, kernel: MemberKernel, x: Tensor) -> float:
+    def measure(self, kernel: MemberKernel, x: Tensor) -> Tensor:
+        """The log distances of the pairs. Cost: independent of n."""
+        left, right = kernel.metric(x.detach()[self._pairs.to(x.device)]).chunk(2)
+        return torch.linalg.vector_norm(left - right, dim=-1).log()
+
+    def distortion(self, now: Tensor) -> float:
         """The standard deviation of the log change of distances, which ignores shifts and common scales."""
-        now, then = self._measure(kernel, x), self._log_distances.to(x.device)
+        then = self._log_distances.to(now.device)
         changes = (now - then)[now.isfinite() | then.isfinite()]
         return float(changes.clamp(-1e3, 1e3).std(correction=0)) if len(changes) else 0.0
 
-    def _measure(self, kernel: MemberKernel, x: Tensor) -> Tensor:
-        left, right = kernel.metric(x.detach()[self._pairs.to(x.device)]).chunk(2)
-        return torch.linalg.vector_norm(left - right, dim=-1).log()
+    def has_same_rows(self, now: Tensor) -> bool:
+        """Whether the distances still resemble the old ones. Those of new or shuffled rows do not."""
+        both = torch.stack([now, self._log_distances.to(now.device)])
+        both = both[:, both.isfinite().all(0)]
+        return bool(torch.cosine_similarity(*(both - both.mean(-1, keepdim=True)), 0) > _MIN_CORRELATION)
 
 
 class PlanCache:
@@ -88,6 +106,10 @@ class PlanCache:
         self.num_builds = 0
         self._records: list[_Record] = []
         self._is_holding = self._is_held = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._records
 
     def clear(self) -> None:
         self._records = []
@@ -116,17 +138,36 @@ class PlanCache:
         self._is_held = self._is_holding
         return [record.plan.on(inputs[0].device) for record in self._records]
 
+    def lay_out(self, points: PointSet) -> Plan:
+        return Plan.from_graph(self.rule.build(points), points.spatial_order)
+
     def _build(self, kernel: MemberKernel, x: Tensor) -> _Record:
+        if self.rule.follows_metric:
+            points = kernel.point_set(x)
+        else:
+            points = PointSet(select_active_dims(kernel.kernel, x.detach()).double())
+        require_finite(points.points, "the inputs over their lengthscales", "Check the kernel's parameters.")
         self.num_builds += 1
-        return _Record(self.rule, kernel, x)
+        return _Record(self.lay_out(points), kernel, x)
 
     def _is_current(self, record: _Record, kernel: MemberKernel, x: Tensor, is_exact: bool) -> bool:
         # Learned features move at every step; other inputs change only when the data do.
-        if (is_exact or not x.requires_grad) and not torch.equal(record.x.to(x), x):
+        is_learned = not is_exact and (x.requires_grad if torch.is_grad_enabled() else record.is_learned)
+        if not is_learned and not torch.equal(record.x.to(x), x):
             return False
         if not self.rule.follows_metric or self.rule.num_neighbors >= len(x) - 1:
             return True
-        return record.distortion(kernel, x) <= (1e-9 if is_exact else MAX_DISTORTION)
+        now, record.age = record.measure(kernel, x), record.age + 1
+        if is_learned and not record.has_same_rows(now):
+            return False
+        if is_learned and not self._is_holding and record.age < _patience(*x.shape):
+            return True
+        return record.distortion(now) <= (_ROUNDING if is_exact else record.tolerance)
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_records": self._records if self.is_frozen else []}
+
+
+def _patience(n: int, d: int) -> int:
+    """The losses that a plan of learned features serves at least, to keep its share of the time small."""
+    return 10 + (n // 4000 if d > MAX_TREE_DIMENSION else 0)

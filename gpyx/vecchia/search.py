@@ -52,9 +52,14 @@ class PointSet:
             return compiled("scan").maximin(self.cells, self.points, int(first))
         return compiled("search").maximin(self.tree, self.points, int(first)).to(self.points.device)
 
-    def nearest_earlier(self, order: Tensor, count: int) -> Tensor:
-        """For each position of `order`, the `count` nearest earlier positions: int32, padded with -1."""
+    def nearest_earlier(self, order: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
+        """For each position of `order`, or each of `rows`, the `count` nearest earlier positions.
+
+        They are int32, padded with -1. The search is quickest if consecutive `rows` are near each other.
+        """
         positions = inverse_permutation(order)
+        if rows is not None:
+            return self._nearest(positions, self.points[rows], positions[rows], count)
         limits = positions[self.spatial_order]
         found = self._nearest(positions, self.points[self.spatial_order], limits, count)
         return found.index_select(0, inverse_permutation(limits))

@@ -28,7 +28,7 @@ class Tree(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Groups of near points, with boxes along the leading principal axes, which bound distances from below."""
+    """Groups of near points. Their boxes lie along the leading principal axes."""
 
     members: np.ndarray  # (cells, CELL_SIZE): row numbers, padded with -1
     boxes: np.ndarray  # (cells, 2, k): lowest and highest corner

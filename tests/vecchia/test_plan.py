@@ -1,5 +1,6 @@
 import pickle
 
+import pytest
 import torch
 
 import gpyx
@@ -56,3 +57,32 @@ def test_fit_ends_on_the_plan_of_the_learned_metric():
     lengthscale = model.covar_module.base_kernel.base_kernel.lengthscale
     assert lengthscale[0, 1] > 5 * lengthscale[0, 0]
     assert torch.equal(graph_of(model.train())[0], gpyx.maximin_order(x / lengthscale))
+
+
+def builds_over(features):
+    """The number of plans built by the time of each loss."""
+    kernel, counts = gpyx.VecchiaKernel(matern(), 5).double(), []
+    for x in features:
+        kernel(x.clone().requires_grad_()).add_jitter(0.1)
+        counts.append(kernel.plans.num_builds)
+    return counts
+
+
+@pytest.mark.parametrize("d", [2, 64])
+def test_learned_features_get_a_new_plan_only_once_it_has_degraded(d):
+    x = torch.randn(300, d, dtype=torch.float64)
+    assert builds_over([(1 + step) * (x + 1e-3 * torch.randn_like(x)) + step for step in range(15)])[-1] == 1
+    assert builds_over([x, *[x + 0.5 * torch.randn_like(x)] * 25]) == [1] * 10 + [2] * 16
+
+
+@pytest.mark.parametrize("d", [2, 64])
+def test_shuffled_features_get_a_new_plan_at_once(d):
+    x = torch.randn(300, d, dtype=torch.float64)
+    assert builds_over([x[torch.randperm(300)] for _ in range(4)]) == [1, 2, 3, 4]
+
+
+def test_a_lengthscale_that_is_not_a_number_never_reaches_the_search():
+    model = ard_model()
+    model.covar_module.base_kernel.base_kernel.raw_lengthscale.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="kernel's parameters"):
+        log_likelihood(model)

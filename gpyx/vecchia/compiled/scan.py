@@ -180,7 +180,7 @@ def _bring_closer(
     start: int,
     stop: int,
 ) -> None:
-    """Lower the `distances` of some cells' members to those from the rows `taken`, which leave their cells."""
+    """Lower the `distances` of some cells' members to those from the rows `taken`, and drop those rows."""
     vectors = -(-len(taken) // LANES)
     lanes, gaps = scratch(vectors * projected.shape[1]), scratch(CELL_SIZE // LANES).reshape(-1)
     _to_lanes(projected, 0, len(taken), lanes)
