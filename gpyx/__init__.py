@@ -1,5 +1,6 @@
 """Scalable Gaussian processes for GPyTorch: Vecchia, FIC and the relevance vector machine."""
 
+from gpyx.core.distributed import sharded
 from gpyx.core.low_rank_operator import FICLinearOperator
 from gpyx.fic.active_set import select_active_set
 from gpyx.fic.kernel import FICKernel
@@ -26,6 +27,7 @@ from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.solvers import ReestimationSolver, SequentialSolver
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
+from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
 from gpyx.vecchia.operator import VecchiaLinearOperator
 from gpyx.vecchia.search import maximin_order, ordered_neighbors
 
@@ -43,6 +45,7 @@ __all__ = [
     "GeneralMaternKernel",
     "LaplaceLikelihood",
     "LonLatKernel",
+    "MinibatchMarginalLogLikelihood",
     "MultiOutputGP",
     "MultiOutputMean",
     "PosteriorDraws",
@@ -62,4 +65,5 @@ __all__ = [
     "ordered_neighbors",
     "sample_posterior",
     "select_active_set",
+    "sharded",
 ]
