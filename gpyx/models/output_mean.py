@@ -11,7 +11,7 @@ from gpyx.means import BasisMean
 
 
 class MultiOutputMean(BasisMean):
-    """A `BasisMean` for rows whose last column is the index of an output. Each output has its own coefficients.
+    """A `BasisMean` for rows whose last column is the index of an output, with coefficients for each.
 
     `beta` has shape `(*batch, q p)`, and lists those of output 0 first.
 

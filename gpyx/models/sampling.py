@@ -94,7 +94,7 @@ def sample_posterior(
 
 
 class _Potential:
-    """The negative log density of z, where the vector is `mode + root @ z` and `root` undoes the curvature."""
+    """The negative log density of z, for the vector `mode + root @ z`, which undoes the curvature."""
 
     def __init__(self, density: PosteriorDensity) -> None:
         self._density, self._mode = density, density.get()

@@ -28,7 +28,7 @@ def column_spreads(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool = False) -> None:
-    """Set lengthscales from the spread of `x` and output scales from `variance`, which may have one entry an output.
+    """Set lengthscales from `x` and output scales from `variance`, a scalar or one an output.
 
     Frozen parameters are kept, and so are those that the user has set, unless `overwrite` is true.
     """

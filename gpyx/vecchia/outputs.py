@@ -11,7 +11,7 @@ from gpyx.vecchia.pattern import round_distance
 from gpyx.vecchia.search import PointSet, inverse_permutation
 
 _TAG = 2.0**-600
-"""The unit of the coordinate that carries the output's index. Its square underflows, so no distance sees it."""
+"""The unit of the column that holds the output's index. Its square underflows, so no distance sees it."""
 
 _CHUNK_ROWS = 2**13
 
@@ -36,7 +36,11 @@ class OutputPointSet(PointSet):
         super().__init__(points)
         outputs = _outputs(points)
         self._rows = {output: (outputs == output).nonzero()[:, 0] for output in outputs.unique().tolist()}
-        self._sets = {output: PointSet(points[rows, :-1]) for output, rows in self._rows.items()}
+        self._sets = {output: PointSet(self.locations[rows]) for output, rows in self._rows.items()}
+
+    @property
+    def locations(self) -> Tensor:
+        return self.points[:, :-1]
 
     def maximin(self) -> Tensor:
         """Merge the outputs' own maximin orders, so that all of them go from coarse to fine together."""

@@ -17,17 +17,17 @@ def test_it_matches_spnngp(name, device):
     ref = {key: value.to(device) for key, value in load_reference(name).items() if not isinstance(value, str)}
     m = ref["neighbors"].shape[1]
     model = gpyx.ConjugateGP(
-        ref["x"],
+        torch.cat([ref["x"], ref["design"]], -1),
         ref["y"],
-        MaternKernel(ref["nu"].item()),
-        basis="linear",
+        MaternKernel(ref["nu"].item(), active_dims=[0, 1]),
+        basis=lambda x: x[..., 2:],
         **{key: ref[key].item() for key in ("lengthscale", "noise_ratio", "prior_shape", "prior_scale")},
         num_neighbors=m,
         num_prediction_neighbors=m,
         ordering=ref["order"],
     )
     gpyx.fit(model)
-    prediction = model.predict(ref["x_test"], joint=False)
+    prediction = model.predict(torch.cat([ref["x_test"], ref["design_test"]], -1), joint=False)
     ours = {
         "beta": model.mean_module.beta,
         "beta_cov": model.mean_module.beta_covariance,

@@ -9,13 +9,15 @@ import pytest
 import torch
 from gpytorch.kernels import IndexKernel, MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.likelihoods import HadamardGaussianLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpyx
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.outputs import OutputPointSet, with_outputs
-from tests.support import LargestTensor, StockGP, assert_near, log_likelihood
+from gpyx.vecchia.search import PointSet
+from tests.support import LargestTensor, StockGP, assert_near
 
 
 def coregionalized(correlation=-0.8, lengthscale=0.3, base=None):
@@ -39,6 +41,12 @@ def stock(x, y, kernel, **options):
     likelihood = HadamardGaussianLikelihood(2, task_feature_index=-1).double()
     likelihood.noise = torch.tensor([0.02, 0.05]).double()
     return StockGP(x, y, kernel, likelihood=likelihood, **options)
+
+
+def log_likelihood(model, mll=ExactMarginalLogLikelihood):
+    """The total. The likelihood needs the inputs, to tell the outputs apart."""
+    (x,), y = model.train_inputs, model.train_targets
+    return mll(model.likelihood, model)(model.train()(x), y, x) * len(y)
 
 
 @torch.no_grad()
@@ -122,20 +130,27 @@ def test_a_rare_output_keeps_its_share_in_the_tree_search():
     assert (own.unsqueeze(-1) == found[3000:].unsqueeze(1)).any(-1).all()
 
 
-@pytest.mark.parametrize(("counts", "same_places"), [([1000, 10], False), ([450, 450], True)])
-@pytest.mark.parametrize("variant", ["response", "sgv"])
-def test_it_is_close_to_the_exact_gp(counts, same_places, variant):
-    kernel, x, new_x = coregionalized(), rows(counts, same_places=same_places), rows([30, 30])
-    y, covariance = draw(kernel, x), dense_covariance(kernel, x)
-    model = stock(x, y, gpyx.VecchiaKernel(kernel, variant=variant))
-    exact = torch.distributions.MultivariateNormal(0 * y, covariance).log_prob(y)
-    assert abs(log_likelihood(model) - exact) < 0.005 * len(y)
-    with torch.no_grad():
-        cross, posterior = kernel(x, new_x).to_dense(), model.eval()(new_x)
-        weights = torch.linalg.solve(covariance, cross)
-        variances = kernel(new_x, diag=True) - (weights * cross).sum(0)
-        assert ((posterior.mean - y @ weights).square() / variances).mean() < 0.05
-        assert (posterior.variance / variances).log().abs().mean() < 0.05
+@torch.no_grad()
+def shortfalls(kernel, x, new_x):
+    """The divergence from the exact GP, and the expected excess squared error of predictions as a share."""
+    covariance, cross = dense_covariance(kernel, x), kernel(x, new_x).to_dense()
+    root, approximation = torch.linalg.cholesky(covariance), gpyx.VecchiaKernel(kernel, 20)
+    noise = x.new_tensor([0.02, 0.05])[x[:, -1].long()]
+    divergence = (approximation(x).add_diagonal(noise).logdet() - covariance.logdet()) / 2
+    means, _ = approximation.condition(x, noise, x.new_ones(()), root).predict(new_x)
+    exact = torch.linalg.solve_triangular(root, cross, upper=False).T
+    return divergence, (
+        (means - exact).square().sum(-1) / (kernel(new_x, diag=True) - exact.square().sum(-1))
+    ).mean()
+
+
+def test_shares_beat_distance_alone(monkeypatch):
+    kernel, same = coregionalized(), rows([250, 250], same_places=True)
+    cases = [(rows([700, 7]), rows([0, 30])), (same, rows([15, 15]))]
+    (_, rare_error), (same_divergence, same_error) = (shortfalls(kernel, *case) for case in cases)
+    monkeypatch.setattr(MemberKernel, "point_set", lambda self, x: PointSet(self.metric(x)))
+    assert rare_error < 0.7 * shortfalls(kernel, *cases[0])[1]
+    assert same_divergence < shortfalls(kernel, *cases[1])[0] and same_error < 0.05
 
 
 def test_the_stock_model_stays_sparse():
@@ -157,7 +172,7 @@ def test_each_output_has_its_own_trend(basis):
     torch.testing.assert_close(mean.beta, torch.linalg.solve(columns.T @ weighted, y @ weighted))
 
 
-@pytest.mark.parametrize("options", [{}, {"neighbors": "mesh"}, {"num_processes": 2}])
+@pytest.mark.parametrize("options", [{}, {"neighbors": "mesh", "variant": "latent"}, {"num_processes": 2}])
 def test_one_output_fills_the_gaps_of_another(options):
     x, y, clean = table(sparse=80)
     model = gpyx.MultiOutputGP(x, y, num_neighbors=15, **options)
