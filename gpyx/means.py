@@ -114,7 +114,7 @@ class BasisMean(Mean):
     def _to_plain_columns(self) -> Tensor:
         """The matrix that expands powers of (x - origin) into powers of x."""
         size = self._size
-        change = torch.eye(size).to(self.origin).repeat(*self.origin.shape[:-1], 1, 1)
+        change = self.origin.new_ones(*self.origin.shape[:-1], size).diag_embed()
         if self._degree > 0:
             d = (size - 1) // self._degree
             change[..., 0, 1 : d + 1] = -self.origin

@@ -58,13 +58,16 @@ class PredictionStrategy:
 
     def predict(self, features: Tensor) -> tuple[Tensor, LinearOperator]:
         """`Posterior.predict`, with the residuals as the first column."""
+        return self._posterior_for(features).predict(features)
+
+    def _posterior_for(self, features: Tensor) -> Any:
         require_finite(features, "the test inputs")
         # GPyTorch keeps the strategy when a model is cast or moved.
         key = (features.dtype, features.device)
         if key not in self._posteriors:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
                 self._posteriors = {key: self._condition(*(part.to(features) for part in self._data))}
-        return self._posteriors[key].predict(features)
+        return self._posteriors[key]
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
         return self._kernel.condition(x, noise, scale, columns)

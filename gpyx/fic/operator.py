@@ -13,6 +13,7 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_small
+from gpyx.core.distributed import current_ranks
 from gpyx.core.low_rank_operator import FICLinearOperator
 from gpyx.fic.process import Prior
 
@@ -59,7 +60,7 @@ class StreamedFICLinearOperator(FICLinearOperator):
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         if self._source.shrinker is not None:
             return super().inv_gram_logdet(columns)
-        gram, logdet = self._source.prior.inv_gram_logdet(self._x, self._noise, columns)
+        gram, logdet = self._source.prior.inv_gram_logdet(self._x, self._noise, columns, current_ranks())
         return gram.to(self.dtype), logdet.to(self.dtype)
 
     def evaluate_kernel(self) -> Self:

@@ -1,6 +1,6 @@
 """Predictions from the posterior of the weights, and their update by new rows."""
 
-from typing import Any, cast
+from typing import Any
 
 from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
@@ -52,9 +52,6 @@ class FICPredictionStrategy(PredictionStrategy):
         # The unexpanded mean lets all fantasies of the targets share one covariance.
         noise = noise_variances(strategy.likelihood, full_output.mean, full_inputs)[..., new]
         residuals = (full_targets - full_output.mean)[..., new, None]
-        key = (x.dtype, x.device)
-        if key not in self._posteriors:
-            self.predict(x.detach())
-        posterior = cast(FICPosterior, self._posteriors[key])
-        strategy._posteriors[key] = FICPosterior(posterior.weights.updated(x, noise, residuals))
+        weights = self._posterior_for(x).weights.updated(x, noise, residuals)
+        strategy._posteriors[x.dtype, x.device] = FICPosterior(weights)
         return strategy

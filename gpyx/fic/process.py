@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gpyx.core.checks import require_small
 from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
+from gpyx.core.distributed import Ranks
 from gpyx.core.low_rank import identity_like, jittered_cholesky
 from gpyx.core.triangular import lower_product
 from gpyx.fic.statistics import Statistics, row_statistics
@@ -46,23 +47,46 @@ class Prior:
         # Jitter shows in the results only beside noise that is nearly as small.
         self._safe_noise = (1e6 * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
 
-    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor) -> Statistics:
-        """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2)."""
+    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None) -> Statistics:
+        """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2).
+
+        With `ranks`, each visits its own share of the rows.
+        """
+        if ranks is not None:
+            ranks.require_same(
+                x.device,
+                {
+                    "the inputs": x,
+                    "the noise": noise,
+                    "the targets or the mean": columns,
+                    "the kernel": self.kernel,
+                    "the output scale": self.scale,
+                    "the inducing points": self.inducing_points,
+                    "the approximation": self.approximation,
+                },
+            )
         noise = noise.double() / self.scale.unsqueeze(-1)
         if (noise < self._safe_noise).any():
             message = "The noise is very small beside the kernel's variance, so a relative jitter was added."
             warnings.warn(message, NumericalWarning, stacklevel=1)
-        cross = cross_kernel(self.kernel, self.inducing_points, x)
-        batch_shape = np.broadcast_shapes(cross.shape[:-2], noise.shape[:-1])
+        batch_shape = np.broadcast_shapes(self.batch_shape, x.shape[:-2], noise.shape[:-1])
         require_small((*batch_shape, self.rank, self.rank), "This batch of models", "Use smaller batches.")
-        columns = columns.double() / self.scale.sqrt()[..., None, None]
-        return row_statistics(
-            cross, self._factor, self.whitener, noise.maximum(self._floor), columns, self.approximation
-        )
+        rows = slice(None) if ranks is None else ranks.share(x.shape[-2])
 
-    def inv_gram_logdet(self, x: Tensor, noise: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        def add_up(x: Tensor, noise: Tensor, columns: Tensor, points: Tensor, factor: Tensor) -> Statistics:
+            cross = cross_kernel(self.kernel, points, x[..., rows, :])
+            own = noise[..., rows], columns[..., rows, :]
+            return row_statistics(cross, factor, self.whitener, *own, self.approximation)
+
+        columns = columns.double() / self.scale.sqrt()[..., None, None]
+        inputs = (x, noise.maximum(self._floor), columns, self.inducing_points, self._factor)
+        return add_up(*inputs) if ranks is None else Statistics(*ranks.sum(add_up, inputs, self.kernel))
+
+    def inv_gram_logdet(
+        self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None
+    ) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
-        statistics = self.statistics(x, noise, columns)
+        statistics = self.statistics(x, noise, columns, ranks)
         capacitance = _capacitance_factor(statistics)
         explained = torch.linalg.solve_triangular(capacitance, statistics.mixed, upper=False)
         logdet = 2 * capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1) + x.shape[-2] * self.scale.log()

@@ -8,6 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from torch import Tensor
 
 from gpyx.core.deferred import DeferredLinearOperator
+from gpyx.core.distributed import unsharded
 from gpyx.means import find_basis_mean
 from gpyx.mlls import profiled_log_prob
 
@@ -22,7 +23,7 @@ class PredictionMixin(Module):
     def _get_train_prior_distribution(self, train_inputs: list[Tensor], **kwargs: Any) -> MultivariateNormal:
         mean = find_basis_mean(self)
         if mean is not None:
-            with torch.no_grad():
+            with torch.no_grad(), unsharded():
                 marginal = self.likelihood(self.forward(*train_inputs, **kwargs), *train_inputs)
                 profiled_log_prob(marginal, self.train_targets, mean)
         return self.forward(*train_inputs, **kwargs)

@@ -1,6 +1,8 @@
 """The kernel that turns an `ExactGP` into a Vecchia GP."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 from gpytorch.distributions import MultivariateNormal
@@ -10,10 +12,12 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
+from gpyx.core.distributed import Ranks, current_ranks
+from gpyx.core.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.core.strategy import Posterior, PredictionStrategy
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.vecchia.batch import Batch, Member
-from gpyx.vecchia.conditionals import conditional_weights
+from gpyx.vecchia.conditionals import conditional_weights, rescaled
 from gpyx.vecchia.graphs import GraphRule, checked_count
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
 from gpyx.vecchia.latent.likelihood import LaplaceLikelihood, LaplaceStrategy
@@ -22,7 +26,8 @@ from gpyx.vecchia.latent.posterior import LatentPosterior
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
 from gpyx.vecchia.operator import VecchiaLinearOperator
 from gpyx.vecchia.plan import Plan, PlanCache
-from gpyx.vecchia.posterior import ResponsePosterior
+from gpyx.vecchia.posterior import ResponsePosterior, VecchiaStrategy
+from gpyx.vecchia.shards import ShardCache, sharded_inv_gram_logdet
 
 VARIANTS = ("response", "latent", "sgv")
 
@@ -74,6 +79,8 @@ class VecchiaKernel(ApproximationKernel):
             require_choice(prediction, "prediction", ["nearest", "response_first"])
         self.variant, self.prediction = variant, prediction
         self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
+        # Apart from `plans`, so that a rank that works alone for a while stays in step with the others.
+        self.shards = ShardCache(self.plans.rule)
         if num_prediction_neighbors is not None:
             num_prediction_neighbors = max(
                 1, checked_count(num_prediction_neighbors, "num_prediction_neighbors")
@@ -96,22 +103,35 @@ class VecchiaKernel(ApproximationKernel):
 
     def freeze_plan(self, frozen: bool = True) -> Self:
         """Keep the plan while the inputs keep their shape, so that the loss is smooth, as L-BFGS needs."""
-        self.plans.is_frozen = frozen
+        self.plans.is_frozen = self.shards.is_frozen = frozen
         return self
 
     def refresh_plan(self) -> Self:
         """Rebuild the plan at the next evaluation, even if it is frozen."""
         self.plans.clear()
+        self.shards.clear()
         return self
 
-    def holding_plan(self) -> AbstractContextManager[None]:
-        return self.plans.holding()
+    @contextmanager
+    def holding_plan(self) -> Iterator[None]:
+        with self.plans.holding(), self.shards.holding():
+            yield
 
     def is_stale(self) -> bool:
-        return self.plans.is_stale
+        return (self.plans if current_ranks() is None else self.shards).is_stale
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
-        batch = Batch(self.base_kernel, x, noise, scale)
+        batch, ranks = Batch(self.base_kernel, x, noise, scale), current_ranks()
+        if ranks is None or not self._is_response(batch):
+            return self._covariance(batch)
+        recipe = Recipe(partial(self._sum_over, ranks, batch), partial(self._covariance, batch))
+        return ShardedLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
+
+    def _sum_over(self, ranks: Ranks, batch: Batch, columns: Tensor) -> tuple[Tensor, Tensor]:
+        shards = self.shards.for_batch(batch, ranks, is_exact=not self.training)
+        return sharded_inv_gram_logdet(batch, shards, ranks, columns)
+
+    def _covariance(self, batch: Batch) -> LinearOperator:
         if self._is_response(batch):
             plans = self._plans_of(batch)
             weights = [_response_weights(member, plan) for member, plan in zip(batch, plans, strict=True)]
@@ -119,7 +139,9 @@ class VecchiaKernel(ApproximationKernel):
         else:
             systems = self._systems(batch, self.variant)
             plans, weights = [system.plan for system in systems], [system.weights for system in systems]
-            covariance = LatentVecchiaLinearOperator.from_members(batch.members, plans, weights, x.dtype)
+            covariance = LatentVecchiaLinearOperator.from_members(
+                batch.members, plans, weights, batch.x.dtype
+            )
         return (
             covariance if covariance.batch_shape == batch.shape else covariance.expand(*batch.shape, -1, -1)
         )
@@ -143,11 +165,16 @@ class VecchiaKernel(ApproximationKernel):
         train_labels: Tensor,
         likelihood: Likelihood,
     ) -> PredictionStrategy:
-        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else PredictionStrategy
+        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else VecchiaStrategy
         return kind(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def latent_priors(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
+        if self.training and current_ranks() is not None:
+            raise ValueError(
+                "gpyx.sharded() needs variant='response' and Gaussian noise. The 'latent' and 'sgv' variants "
+                "and LaplaceLikelihood factor one sparse matrix for all rows: run them in one process."
+            )
         priors = []
         for (kernel, x, _, scale), plan in zip(batch, self._plans_of(batch), strict=True):
             if variant == "response_first":
@@ -171,7 +198,7 @@ class VecchiaKernel(ApproximationKernel):
         return self.num_neighbors >= batch.x.shape[-2] - 1 and isinstance(self.plans.rule.neighbors, str)
 
     def _is_response(self, batch: Batch) -> bool:
-        """The variants coincide without noise or with all neighbours, and the response one is the cheapest."""
+        """The variants coincide without noise or with all neighbours, and the response one is cheapest."""
         return self.variant == "response" or self._is_exact(batch) or not batch.noise.any()
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
@@ -184,5 +211,4 @@ def _response_weights(member: Member, plan: Plan) -> Tensor:
     weights = conditional_weights(
         kernel, x.index_select(0, plan.rows), (noise / scale)[plan.rows], plan.pattern
     )
-    # The weights are the largest array there is, and an outer scale is rare.
-    return (weights * scale.rsqrt() if scale.requires_grad or scale != 1 else weights).to(x.dtype)
+    return rescaled(weights, scale).to(x.dtype)

@@ -1,11 +1,15 @@
 """The posterior of the response variant."""
 
+from collections.abc import Sequence
+
 import torch
-from linear_operator import LinearOperator
+from linear_operator import LinearOperator, settings
 from torch import Tensor
 
 from gpyx.core.checks import require_small
+from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.core.low_rank import identity_like
+from gpyx.core.strategy import PredictionStrategy
 from gpyx.vecchia.batch import Batch
 from gpyx.vecchia.exact import MAX_DENSE_ROWS, DenseCovariance, exact_posterior
 from gpyx.vecchia.members import compact
@@ -14,6 +18,7 @@ from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.plan import Plan
 from gpyx.vecchia.regression import MAX_SMALL_SET, Regressor, TestSets
 from gpyx.vecchia.search import inverse_permutation
+from gpyx.vecchia.sequence import SequentialRegressor
 
 _MAX_ROWS_IN_BLOCKS = 128
 
@@ -28,21 +33,26 @@ class ResponsePosterior:
         self._batch, self._members, self._columns = batch, batch.members, columns
         self._sees_all_rows = columns.shape[-2] <= num_neighbors
         self._regressors = [Regressor(*member, num_neighbors) for member in batch]
+        self._sequential = [SequentialRegressor(*member, num_neighbors) for member in batch]
 
-    def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
+    def predict(self, x: Tensor, *, in_sequence: bool = False) -> tuple[Tensor, LinearOperator]:
+        """With `in_sequence`, test points keep the caller's order, and roots are Cholesky factors."""
         (n, k), t, batch = self._columns.shape[-2:], x.shape[-2], self._batch
         if not t:
             shape = torch.broadcast_shapes(self._members.shape, x.shape[:-2], self._columns.shape[:-2])
             return x.new_empty(*shape, 0, k), DenseCovariance(x.new_empty(*shape, 0, 0))
         if self._sees_all_rows and (t <= MAX_DENSE_ROWS or n > _MAX_ROWS_IN_BLOCKS):
             return exact_posterior(batch.kernel, batch.x, batch.noise, batch.scale, self._columns, x)
-        return self._approximate(x)
+        return self._on_observations(self._sequential, x) if in_sequence else self._approximate(x)
 
     def _approximate(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
+        return self._on_observations(self._regressors, x)
+
+    def _on_observations(self, regressors: Sequence[Regressor], x: Tensor) -> tuple[Tensor, LinearOperator]:
         t, plans = x.shape[-2], list[Plan]()
 
         def predict_member(number: int, sets: Tensor, columns: Tensor) -> list[Tensor]:
-            regression = self._regressors[number].regress(sets)
+            regression = regressors[number].regress(sets)
             order, weights, _ = regression
             means = regression.means(compact(columns, 2)).to(x.dtype)
             if t <= MAX_SMALL_SET:
@@ -57,6 +67,17 @@ class ResponsePosterior:
         return means, DenseCovariance(*parts) if t <= MAX_SMALL_SET else VecchiaLinearOperator.from_plans(
             plans, *parts
         )
+
+
+class VecchiaStrategy(PredictionStrategy):
+    """BoTorch switches fast roots off, and then takes the root of a posterior for its Cholesky factor."""
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        x, in_sequence = test_test_covar.x1, settings.fast_computations.covar_root_decomposition.off()
+        means, covariance = self._posterior_for(x).predict(x, in_sequence=in_sequence)
+        return test_mean + means[..., 0], covariance
 
 
 def _dense_root(pattern: Pattern, weights: Tensor, t: int) -> Tensor:

@@ -73,6 +73,8 @@ class Regressor:
     ) -> None:
         self._kernel, self._x, self._noise, self._scale = kernel, x, noise, scale
         self._m = min(num_neighbors, len(x))
+        # With all the data in view, the earlier test points are the only source of error.
+        self._num_earlier = 30 if self._m == len(x) else -(-self._m // 3)
 
     @cached_property
     def _points(self) -> PointSet:
@@ -81,16 +83,12 @@ class Regressor:
     def regress(self, sets: Tensor, *, on_latent: bool = False) -> Regression:
         """Condition `sets`, `(c, t, d)`, on the training rows' observations or on their latent values."""
         (copies, t), m, n = sets.shape[:2], self._m, len(self._x)
-        # With all the data in view, the earlier test points are the only source of error.
-        num_earlier = 30 if m == n else -(-m // 3)
         require_small(
-            (copies * t, m + min(num_earlier, t)), "This prediction", "Predict at fewer rows at a time."
+            (copies * t, m + min(self._num_earlier, t)), "This prediction", "Predict at fewer rows at a time."
         )
-        # The metric centres its inputs, so a training row goes along to tell by how much.
-        coordinates = self._kernel.metric(torch.cat([self._x[:1], sets.flatten(0, 1)]))
-        coordinates = coordinates[1:] - coordinates[0] + self._points.points[0]
-        order = order_test_sets(coordinates.unflatten(0, (copies, t)), num_earlier)
-        new_x, coordinates = sets.flatten(0, 1)[order.flat_rows], coordinates[order.flat_rows]
+        coordinates = self._coordinates(sets)
+        order = order_test_sets(coordinates, self._num_earlier)
+        new_x, coordinates = (part.flatten(0, 1)[order.flat_rows] for part in (sets, coordinates))
 
         slots, nearest = torch.arange(copies * t, device=sets.device), self._points.nearest(coordinates, m)
         weights, link = self._condition(new_x, order.pattern, slots, nearest, on_latent)
@@ -101,6 +99,11 @@ class Regressor:
         better, wide_link = self._condition(new_x, order.pattern, slots, nearest, on_latent)
         link = link._replace(weights=link.weights.index_fill(0, slots, 0.0))
         return Regression(order, weights.index_put((slots,), better), [link, wide_link])
+
+    def _coordinates(self, sets: Tensor) -> Tensor:
+        # The metric centres its inputs, so a training row goes along to tell by how much.
+        coordinates = self._kernel.metric(torch.cat([self._x[:1], sets.flatten(0, 1)]))
+        return (coordinates[1:] - coordinates[0] + self._points.points[0]).unflatten(0, sets.shape[:2])
 
     def _condition(
         self, new_x: Tensor, earlier: Pattern, slots: Tensor, nearest: Tensor, on_latent: bool
