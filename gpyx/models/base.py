@@ -160,10 +160,10 @@ class ReadyModel(PredictionMixin, ExactGP):
 
     @contextmanager
     def _on_subset(self, size: int | None) -> Iterator[None]:
-        """Hold a fixed random subset of the rows for a while; all of them if `size` is None."""
+        """Hold a fixed subset of the rows for a while; all of them if `size` is None."""
         (x,), y = self.train_inputs, self.train_targets
         per_row = {name: getattr(self.likelihood, name) for name in self._row_attributes()}
-        rows = torch.from_numpy(np.sort(np.random.default_rng(0).permutation(len(y))[:size])).to(y.device)
+        rows = self._subset_rows(size or len(y)).sort().values
         try:
             self.set_train_data(x[rows], y[rows], strict=False)
             for name, values in per_row.items():
@@ -173,6 +173,10 @@ class ReadyModel(PredictionMixin, ExactGP):
             self.set_train_data(x, y, strict=False)
             for name, values in per_row.items():
                 setattr(self.likelihood, name, values)
+
+    def _subset_rows(self, size: int) -> Tensor:
+        y = self.train_targets
+        return torch.from_numpy(np.random.default_rng(0).permutation(len(y))[:size]).to(y.device)
 
     def _row_attributes(self) -> list[str]:
         """The likelihood's attributes that have an entry for each training row."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpyx.core.checks import require_choice
 from gpyx.core.families import SHAPED_FAMILIES
+from gpyx.core.structure import metric_coordinates
 from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
 from gpyx.models.data import TrainingData, as_vector, encode_labels, training_data
 from gpyx.models.fitting import FitResult, Optimizer
@@ -17,6 +18,8 @@ from gpyx.models.prediction import ResponsePrediction
 from gpyx.models.starting_values import start_kernel, start_parameter
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.latent.likelihood import FAMILIES, LaplaceLikelihood
+
+_NUM_PATCHES = 32
 
 MAX_LOGIT_VARIANCE = 30.0
 """A soft cap on a classifier's prior variance. Separable classes drive it up without end, and Laplace's
@@ -57,6 +60,17 @@ class VecchiaGP(ReadyModel):
 
     def warm_start_sizes(self) -> list[int]:
         return [] if self.covar_module.plans.rule.is_tied_to_rows else super().warm_start_sizes()
+
+    @torch.no_grad()
+    def _subset_rows(self, size: int) -> Tensor:
+        """Scattered rows, and patches around some of them: most of the likelihood lies in the short distances."""
+        (x,), shuffled = self.train_inputs, super()._subset_rows(len(self.train_targets))
+        coordinates = metric_coordinates(self.covar_module.base_kernel, x)
+        distances = torch.full_like(coordinates[:, 0], torch.inf)
+        for centres in coordinates[shuffled[:_NUM_PATCHES]].split(8):
+            distances = distances.minimum(torch.cdist(coordinates, centres).amin(1))
+        distances[shuffled[: size // 5]] = 0.0
+        return distances.float().argsort(stable=True)[:size]
 
     def warm_start(self, optimizer: Optimizer) -> None:
         """SGV has nearly the latent variant's optimum, at a small part of its cost."""

@@ -76,6 +76,11 @@ def conditional_weights(
     return _FromPairs.apply(backend, pattern, may_fail, tables, diagonal, *values)
 
 
+def rescaled(weights: Tensor, scale: Tensor) -> Tensor:
+    """The weights for `scale` times the covariance. They are the largest array, and such a scale is rare."""
+    return weights * scale.rsqrt() if scale.requires_grad or scale != 1 else weights
+
+
 def _tables(backend: ModuleType, pattern: Pattern) -> list[PairTable]:
     if backend.__name__ not in pattern.cache:
         entries = len(pattern.blocks) * pattern.width * (pattern.width + 1) // 2

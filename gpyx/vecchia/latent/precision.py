@@ -1,5 +1,6 @@
 """The posterior precision P = A.T A + diag(d) of the latent values, with differentiable algebra.
 
+It is given by the weights of a `LatentPlan`: the rows of A, above rows that start with the root of d.
 The factorisations are sequential, so they run on the host in float64. Results return to the inputs' device.
 """
 
@@ -72,19 +73,31 @@ class NestedFactor:
         return torch.from_numpy(inverse[:, 0].copy()), torch.from_numpy(product)
 
 
-def factorise(plan: LatentPlan, weights: Tensor, precisions: Tensor) -> Factor:
+def factorise(plan: LatentPlan, weights: Tensor) -> Factor:
     kind = NestedFactor if has_compiled_rows(plan.latent) and not plan.has_fill else FilledFactor
-    return kind(plan.latent, _on_host(weights), _on_host(precisions))
+    conditionals, observations = _on_host(weights).chunk(2)
+    return kind(plan.latent, conditionals, observations[:, 0].square())
 
 
-def logdet(factor: Factor, weights: Tensor, precisions: Tensor) -> Tensor:
+def logdet(factor: Factor, weights: Tensor) -> Tensor:
     """log|P|."""
-    return _Logdet.apply(factor, weights, precisions)
+    return _Logdet.apply(factor, weights)
 
 
-def solve(factor: Factor, pattern: Pattern, weights: Tensor, precisions: Tensor, columns: Tensor) -> Tensor:
+def solve(factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
     """inv(P) @ columns, where `pattern` is the plan's `latent`."""
-    return _Solve.apply(factor, pattern.on(weights.device), weights, precisions, columns)
+    return _Solve.apply(factor, pattern.on(weights.device), weights, columns)
+
+
+def joined(conditionals: Tensor, observations: Tensor, factor: Tensor | float = 1.0) -> Tensor:
+    """`factor * conditionals`, `(n, width)`, above `observations`, whose rows are padded with zeros."""
+    n, width = conditionals.shape
+    # NumPy asks for huge pages. On torch's small ones, first touching the memory takes longer than the algebra.
+    shape = (2 * n, width)
+    result = torch.from_numpy(np.zeros(shape)) if conditionals.is_cpu else conditionals.new_zeros(shape)
+    torch.mul(conditionals, factor, out=result[:n])
+    result[n:, : observations.shape[1]] = observations
+    return result
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -93,22 +106,22 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 class _Logdet(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, factor: Factor, weights: Tensor, precisions: Tensor) -> Tensor:
+    def forward(ctx: Any, factor: Factor, weights: Tensor) -> Tensor:
         ctx.factor = factor
+        ctx.save_for_backward(weights)
         return weights.new_tensor(factor.logdet)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_logdet: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, by_logdet: Tensor) -> tuple[None, Tensor]:
         variances, product = (part.to(by_logdet) for part in ctx.factor.selected_inverse)
-        return None, product * (2 * by_logdet), variances * by_logdet
+        roots = ctx.saved_tensors[0][len(variances) :, :1]
+        return None, joined(product, 2 * by_logdet * variances.unsqueeze(-1) * roots, 2 * by_logdet)
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, factor: Factor, pattern: Pattern, weights: Tensor, precisions: Tensor, columns: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
         solution = factor.solve(_on_host(columns)).to(columns)
         ctx.factor, ctx.pattern = factor, pattern
         ctx.save_for_backward(weights, solution)
@@ -118,9 +131,13 @@ class _Solve(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
-        by_columns = ctx.factor.solve(_on_host(by_solution)).to(solution)
-        by_weights = None
+        by_columns, by_weights = ctx.factor.solve(_on_host(by_solution)).to(solution), None
         if ctx.needs_input_grad[2]:
-            products = sparse.multiply(ctx.pattern, weights, torch.cat([solution, by_columns], 1))
-            by_weights = sparse.sampled_outer(ctx.pattern, -products, torch.cat([by_columns, solution], 1))
-        return None, None, by_weights, -(by_columns * solution).sum(1), by_columns
+            conditionals, observations = weights.chunk(2)
+            products = sparse.multiply(ctx.pattern, conditionals, torch.cat([solution, by_columns], 1))
+            by_conditionals = sparse.sampled_outer(
+                ctx.pattern, -products, torch.cat([by_columns, solution], 1)
+            )
+            by_roots = -2 * observations[:, :1] * (by_columns * solution).sum(1, keepdim=True)
+            by_weights = joined(by_conditionals, by_roots)
+        return None, None, by_weights, by_columns

@@ -1,12 +1,12 @@
 """The joint density of latent values f and observations y, as N(J [f; y]; 0, I) |J| with J sparse."""
 
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpyx.vecchia import sparse
-from gpyx.vecchia.conditionals import conditional_weights, latent_nugget
+from gpyx.vecchia.conditionals import conditional_weights, latent_nugget, rescaled
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.latent import precision
 from gpyx.vecchia.latent.layout import LatentPlan
@@ -28,10 +28,7 @@ class LatentPrior:
         # Without observations among the neighbours the noise plays no part, and one result serves any.
         self._fixed = None if self.plan.has_observations else conditionals
         inverse = torch.zeros_like(noise) if self.plan.is_response_first else noise.rsqrt()
-        observations = torch.nn.functional.pad(
-            torch.stack([inverse, -inverse], 1), (0, conditionals.shape[1] - 2)
-        )
-        return LatentSystem(self.plan, torch.cat([conditionals, observations]))
+        return LatentSystem(self.plan, _Join.apply(conditionals, inverse))
 
     def _conditionals(self, noise: Tensor) -> Tensor:
         def compute(nugget: Tensor, **options: bool) -> Tensor:
@@ -48,9 +45,9 @@ class LatentPrior:
             first = weights.detach()[:, 0]
             if ((first > 0) & (first.square() * nugget < 10)).all():
                 self._nugget = torch.zeros_like(nugget)
-                return weights * self._scale.rsqrt()
+                return rescaled(weights, self._scale)
             self._nugget = nugget
-        return compute(self._nugget) * self._scale.rsqrt()
+        return rescaled(compute(self._nugget), self._scale)
 
 
 class LatentSystem:
@@ -63,17 +60,12 @@ class LatentSystem:
     @property
     def factor(self) -> precision.Factor:
         if self._factor is None:
-            self._factor = precision.factorise(self.plan, *self._precision)
+            self._factor = precision.factorise(self.plan, self.weights)
         return self._factor
-
-    @cached_property
-    def _precision(self) -> tuple[Tensor, Tensor]:
-        conditionals, observations = self.weights.split(self.n)
-        return conditionals, observations[:, 0].square()
 
     def covariance_product(self, columns: Tensor) -> Tensor:
         """Cov(f | y) @ columns."""
-        return precision.solve(self.factor, self.plan.latent, *self._precision, columns)
+        return precision.solve(self.factor, self.plan.latent, self.weights, columns)
 
     def means(self, y: Tensor) -> Tensor:
         """E(f | y)."""
@@ -99,4 +91,17 @@ class LatentSystem:
         if means is None:
             means = LatentSystem(self.plan, self.weights.detach(), self.factor).means(y.detach())
         whitened, first = sparse.whiten(self.plan.pattern, self.weights, torch.cat([means.detach(), y]))
-        return whitened, precision.logdet(self.factor, *self._precision) - 2 * first.log().sum()
+        return whitened, precision.logdet(self.factor, self.weights) - 2 * first.log().sum()
+
+
+class _Join(torch.autograd.Function):
+    """The weights of J, from the conditionals and the inverse standard deviations of the noise."""
+
+    @staticmethod
+    def forward(ctx: Any, conditionals: Tensor, inverse: Tensor) -> Tensor:
+        return precision.joined(conditionals, torch.stack([inverse, -inverse], 1))
+
+    @staticmethod
+    def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor, Tensor]:
+        by_conditionals, by_observations = by_weights.chunk(2)
+        return by_conditionals, by_observations[:, 0] - by_observations[:, 1]
