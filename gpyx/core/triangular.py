@@ -7,21 +7,19 @@ speed, on any device and in batches. A single thread with AVX-512 takes `tiled_p
 import torch
 from torch import Tensor
 
-from gpyx.core import tiled_product
-
 MIN_COMPILED_MULTIPLICATIONS = 2**24
 """Smaller products would not repay the time it takes to load the compiled code."""
 
 
 def full_product(left: Tensor, matrix: Tensor) -> Tensor:
     """`left @ matrix`, for `(*batch, u, u)` and `(*batch, u, c)`."""
-    return _compiled(left, matrix, tiled_product.FULL) if _suits_compiled(left, matrix) else left @ matrix
+    return _compiled(left, matrix, "FULL") if _suits_compiled(left, matrix) else left @ matrix
 
 
 def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
     """`full_product` for a lower triangle."""
     if _suits_compiled(lower, matrix):
-        return _compiled(lower, matrix, tiled_product.LOWER_LEFT)
+        return _compiled(lower, matrix, "LOWER_LEFT")
     first, *others = _bands(matrix)
     result = lower[..., first] @ matrix[..., first, :]
     for band in others:
@@ -32,7 +30,7 @@ def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
 def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
     """`full_product` for an upper triangle."""
     if _suits_compiled(upper, matrix):
-        return _compiled(upper, matrix, tiled_product.UPPER_LEFT)
+        return _compiled(upper, matrix, "UPPER_LEFT")
     *others, last = _bands(matrix)
     result = upper[..., last] @ matrix[..., last, :]
     for band in others:
@@ -43,8 +41,7 @@ def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
 def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right.mT`, which must be symmetric, to the lower triangle of `total`; see `mirrored`."""
     if _suits_compiled(total, left) and left.shape == right.shape and total.is_contiguous():
-        arrays = (tensor.detach().contiguous().numpy() for tensor in (left, right, total))
-        tiled_product.multiply(*arrays, tiled_product.LOWER_RESULT)
+        _compiled(left, right, "LOWER_RESULT", total)
         return
     for band in _bands(left):
         _add_product(total[..., band, : band.stop], left[..., band, :], right[..., : band.stop, :].mT)
@@ -67,9 +64,13 @@ def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
     )
 
 
-def _compiled(square: Tensor, matrix: Tensor, shape: int) -> Tensor:
-    result = matrix.new_empty(matrix.shape)
-    tiled_product.multiply(*(part.detach().contiguous().numpy() for part in (square, matrix, result)), shape)
+def _compiled(left: Tensor, right: Tensor, shape: str, result: Tensor | None = None) -> Tensor:
+    # Importing Numba takes longer than a small fit.
+    from gpyx.core import tiled_product
+
+    result = right.new_empty(right.shape) if result is None else result
+    arrays = (part.detach().contiguous().numpy() for part in (left, right, result))
+    tiled_product.multiply(*arrays, getattr(tiled_product, shape))
     return result
 
 
