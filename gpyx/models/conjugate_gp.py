@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.priors import GammaPrior
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from scipy import stats
@@ -103,6 +104,9 @@ class ConjugateGP(ReadyModel):
         self.prior_shape = _positive(prior_shape, "prior_shape").item()
         variance = self._start(overwrite=False).item()
         self.prior_scale = _positive(variance if prior_scale is None else prior_scale, "prior_scale").item()
+        # The closed form has no use for it, but `sample_posterior` has.
+        prior = GammaPrior(*data.x.new_tensor([self.prior_shape, self.prior_scale]))
+        scaled.register_prior("precision_prior", prior, _precision)
         if lengthscale is None:
             lengthscale = np.multiply.outer(DEFAULT_LENGTHSCALES, kernel.lengthscale[0].tolist())
         lengthscales = _positive(lengthscale, "lengthscale")
@@ -219,6 +223,10 @@ class _PointByPoint:
     def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
         means, covariances = self._strategy.predict(x.unsqueeze(-2))
         return means.squeeze(-2), DiagLinearOperator(covariances.diagonal().squeeze(-1))
+
+
+def _precision(kernel: ScaleKernel) -> Tensor:
+    return 1 / kernel.outputscale
 
 
 def _crps(errors: Tensor, deviations: Tensor) -> Tensor:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from gpyx.core.profiles import evaluate_profile
@@ -65,13 +67,12 @@ class MemberKernel:
     def on_pairs(self, x: Tensor) -> PairFunction:
         """The function from row numbers `left` and `right`, each `(pairs,)`, to their covariances."""
         if terms := self.terms(x):
-            return lambda left, right: sum(_term_on_pairs(term, left, right) for term in terms)
+            return _summed([partial(_term_on_pairs, term) for term in terms])
         if type(self.kernel).forward is OutputKernel.forward:
             return self._on_pairs_of_outputs(select_active_dims(self.kernel, x))
         if type(self.kernel).forward is AdditiveKernel.forward and output_indices(self.kernel, x) is not None:
             active = select_active_dims(self.kernel, x)
-            parts = [replace(self, kernel=part).on_pairs(active) for part in self.kernel.kernels]
-            return lambda left, right: sum(part(left, right) for part in parts)
+            return _summed([replace(self, kernel=part).on_pairs(active) for part in self.kernel.kernels])
         if self._computes_diagonals(x):
             return lambda left, right: self._diagonal(x.index_select(0, left), x.index_select(0, right))
 
@@ -92,7 +93,8 @@ class MemberKernel:
         starts = outputs * self.kernel.num_outputs
 
         def on_pairs(left: Tensor, right: Tensor) -> Tensor:
-            entries = starts.index_select(0, left) + outputs.index_select(0, right)
+            left, right = left.long(), right.long()
+            entries = starts.gather(0, left).add_(outputs.gather(0, right))
             return table.gather(0, entries) * between_locations(left, right)
 
         return on_pairs
@@ -123,10 +125,37 @@ class MemberKernel:
         return tensor.expand((*self.batch_shape, *tensor.shape[tensor.dim() - event_dims :]))[self.index]
 
 
+def _summed(parts: list[PairFunction]) -> PairFunction:
+    return lambda left, right: reduce(torch.add, (part(left, right) for part in parts))
+
+
 def _term_on_pairs(term: StationaryTerm, left: Tensor, right: Tensor) -> Tensor:
-    columns = term.coordinates.mT.contiguous()
-    differences = columns.index_select(1, left) - columns.index_select(1, right)
-    return term.variance * evaluate_profile(term.profile, differences.square().sum(0))[0]
+    return term.variance * _ProfileOnPairs.apply(term.profile, term.coordinates, left.long(), right.long())
+
+
+class _ProfileOnPairs(torch.autograd.Function):
+    """Works a column at a time with the profile's own slope, which is several times faster than autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, profile: int, coordinates: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        squared_distances, differences = coordinates.new_zeros(len(left)), []
+        for column in coordinates.mT.contiguous():
+            differences.append(column.gather(0, left).sub_(column.gather(0, right)))
+            squared_distances.addcmul_(differences[-1], differences[-1])
+        values, slopes = evaluate_profile(profile, squared_distances)
+        ctx.num_rows = len(coordinates)
+        ctx.save_for_backward(left, right, slopes, *differences)
+        return values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, slopes, *differences = ctx.saved_tensors
+        by_columns, by_squares = slopes.new_zeros(len(differences), ctx.num_rows), by_values * slopes
+        for by_column, difference in zip(by_columns, differences, strict=True):
+            pulls = by_squares * difference
+            by_column.scatter_add_(0, left, pulls).scatter_add_(0, right, pulls.neg_())
+        return None, 2 * by_columns.mT, None, None
 
 
 class _SquareSpotter(TorchFunctionMode):

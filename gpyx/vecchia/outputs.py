@@ -34,13 +34,17 @@ class OutputPointSet(PointSet):
 
     def __init__(self, points: Tensor) -> None:
         super().__init__(points)
-        outputs = _outputs(points)
+        outputs, self._pooled = _outputs(points), PointSet(self.locations.contiguous())
         self._rows = {output: (outputs == output).nonzero()[:, 0] for output in outputs.unique().tolist()}
         self._sets = {output: PointSet(self.locations[rows]) for output, rows in self._rows.items()}
 
     @property
     def locations(self) -> Tensor:
         return self.points[:, :-1]
+
+    @property
+    def spatial_order(self) -> Tensor:
+        return self._pooled.spatial_order
 
     def maximin(self) -> Tensor:
         """Merge the outputs' own maximin orders, so that all of them go from coarse to fine together."""
@@ -53,7 +57,7 @@ class OutputPointSet(PointSet):
         return torch.cat(rows)[torch.cat(gaps).argsort(descending=True, stable=True)]
 
     def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
-        of_any = super()._nearest(ranks, queries, limits, count)
+        of_any = self._pooled._nearest(ranks, queries[:, :-1], limits, count)
         if len(self._sets) == 1 or not count:
             return of_any
         share = max(1, count // (4 * (len(self._sets) - 1)))

@@ -9,6 +9,7 @@ from scipy import integrate, stats
 
 import gpyx
 from gpyx.models.conjugate_gp import _crps
+from gpyx.vecchia.search import PointSet
 from tests.support import assert_near, load_reference, wave
 
 
@@ -38,6 +39,8 @@ def test_it_matches_spnngp(name, device):
         "test_mean": prediction.mean,
         "test_var": prediction.variance,
     }
+    points = PointSet(ref["x"][ref["order"]])
+    assert torch.equal(points.nearest(ref["x_test"], m).long(), ref["test_neighbors"])
     for key, value in ours.items():
         assert_near(torch.as_tensor(value).double().flatten(), ref[key].flatten(), 1e-8)
 

@@ -139,6 +139,7 @@ def test_default_priors_follow_the_units():
 
 MODELS = {
     "fic": lambda x, y: gpyx.FICGP(x, y, num_inducing=15),
+    "conjugate": lambda x, y: gpyx.ConjugateGP(x, y, lengthscale=0.5, noise_ratio=0.1, num_neighbors=6),
     "rvm": lambda x, y: gpyx.RVM(x, y),
     "latent mesh": lambda x, y: gpyx.VecchiaGP(x, y, num_neighbors=12, neighbors="mesh", variant="latent"),
     "float32": lambda x, y: gpyx.VecchiaGP(x.float(), y.float(), basis="none", num_neighbors=8),
@@ -163,6 +164,19 @@ def test_any_model_is_sampled_and_left_as_it_was(name):
     assert prediction.mean.dtype == targets.dtype and prediction.sample(2).shape == (2, 50)
     assert ((lower <= targets) & (targets <= upper)).double().mean() > 0.9
     assert (prediction.mean - targets).std() < 0.4 * targets.std()
+
+
+def test_two_outputs_in_two_chains():
+    x, y = wave(30)
+    table = torch.stack([y, 100 - 20 * y + torch.randn(30)], -1)
+    table[15:, 1] = torch.nan
+    model = gpyx.MultiOutputGP(x, table, neighbors="mesh", num_neighbors=12)
+    draws = gpyx.sample_posterior(model, 4, num_warmup=4, num_chains=2)
+    assert draws.beta.shape == (8, 2)
+    assert (draws.values["covar_module.base_kernel.correlation"][:, 0, 1] < -0.5).all()
+    prediction = draws.predict(x[15:], num_draws=3)
+    assert prediction.sample(4).shape == (4, 15, 2) and prediction.interval()[0].shape == (15, 2)
+    assert (prediction.mean[:, 1] - 100 + 20 * y[15:]).std() < 10 * y.std()
 
 
 def test_ctrl_c_leaves_the_model_as_it_was():
