@@ -56,7 +56,7 @@ class Plan:
         slots = self.slots[rows]
         columns = torch.arange(1, self.pattern.width, device=rows.device)
         is_entry = columns < self.pattern.lengths[slots].unsqueeze(-1)
-        return self.rows[self.pattern.indices[slots, 1:]].where(is_entry, -1)
+        return self.rows[self.pattern.indices[slots][:, 1:]].where(is_entry, -1)
 
     def on(self, device: torch.device) -> "Plan":
         return self if self.rows.device == device else Plan(self.rows.to(device), self.pattern.on(device))
