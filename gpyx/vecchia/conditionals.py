@@ -159,10 +159,10 @@ class _FromPairs(torch.autograd.Function):
 
         def factor(jitter: Tensor) -> Tensor:
             weights = jitter.new_zeros(pattern.indices.shape)
-            for table, table_values, table_jitter in zip(
-                tables, values, jitter.split(ctx.sizes), strict=True
-            ):
-                backend.factor(pattern, table, table_values, diagonal, table_jitter, weights)
+            parts = zip(tables, values, jitter.split(ctx.sizes), strict=True)
+            ctx.memos = [
+                backend.factor(pattern, table, own, diagonal, added, weights) for table, own, added in parts
+            ]
             return weights
 
         weights, jitter = _with_jitter(pattern, may_fail, factor)
@@ -174,11 +174,10 @@ class _FromPairs(torch.autograd.Function):
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         diagonal, jitter, weights, *values = ctx.saved_tensors
         by_weights, by_diagonal, by_values = by_weights.contiguous(), torch.zeros_like(diagonal), []
-        for table, table_values, table_jitter in zip(
-            ctx.tables, values, jitter.split(ctx.sizes), strict=True
-        ):
+        parts = zip(ctx.tables, values, jitter.split(ctx.sizes), ctx.memos, strict=True)
+        for table, table_values, table_jitter, memo in parts:
             by_table_values, by_table_diagonal = ctx.backend.adjoint(
-                ctx.pattern, table, table_values, diagonal, table_jitter, weights, by_weights
+                ctx.pattern, table, table_values, diagonal, table_jitter, weights, by_weights, memo
             )
             by_values.append(by_table_values)
             by_diagonal += by_table_diagonal

@@ -123,7 +123,7 @@ class GraphRule:
         order = self._order(points)
         if self.neighbors in ("mra", "mesh"):
             partition: Any = multiresolution_blocks if self.neighbors == "mra" else mesh_blocks
-            moves, group, blocks = partition(points.points[order].cpu().numpy(), m, **self.options)
+            moves, group, blocks = partition(points.locations[order].cpu().numpy(), m, **self.options)
             return Graph.from_blocks(order[torch.from_numpy(moves).to(device)], group, blocks)
         if self.neighbors == "grouped":
             size = self.options.get("max_block_size") or min(2 * (m + 1), MAX_COMPILED_WIDTH)

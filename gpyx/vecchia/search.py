@@ -26,6 +26,11 @@ class PointSet:
     def __len__(self) -> int:
         return len(self.points)
 
+    @property
+    def locations(self) -> Tensor:
+        """The columns that place a point."""
+        return self.points
+
     @cached_property
     def tree(self) -> Tree:
         return build_tree(self.points.cpu().numpy())

@@ -59,6 +59,7 @@ def adjoint(
     jitter: Tensor,
     weights: Tensor,
     by_weights: Tensor,
+    memo: None,
 ) -> tuple[Tensor, Tensor]:
     """The cotangents of `values` and `diagonal` that come from the table's rows."""
     arguments = (*_arrays(pattern, table, values, diagonal, jitter), floats(weights), floats(by_weights))

@@ -1,5 +1,7 @@
 """The block algebra as batched Cholesky factorisations. `compiled/blocks.py` derives the adjoint."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ def tables(pattern: Pattern) -> list[PairTable]:
     size, result = int(pattern.indices.max()) + 1, []
     for blocks in pattern.blocks.split(max(1, ENTRIES_PER_TABLE.get(device.type, 2**23) // len(i))):
         variables = _reversed_rows(pattern, pattern.indices, blocks[:, 0]).long()
-        first, second = variables.index_select(1, i), variables.index_select(1, j)
+        first, second = (variables.gather(1, side.expand(len(blocks), -1)) for side in (i, j))
         keys, slots = _distinct(first.minimum(second).mul_(size).add_(first.maximum(second)), size**2)
         result.append(
             PairTable(blocks, (keys // size).int(), (keys % size).int(), keys.new_zeros(len(blocks)), slots)
@@ -25,13 +27,19 @@ def tables(pattern: Pattern) -> list[PairTable]:
 
 def factor(
     pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor, weights: Tensor
-) -> None:
-    """Write the rows of the table's blocks into the float64 `weights`. Cost: O(width^3) a block."""
-    lower, is_sound = _cholesky(pattern, table, values, diagonal, jitter)
+) -> Any:
+    """Write the rows of the table's blocks into the float64 `weights`. Cost: O(width^3) a block.
+
+    Returns:
+        Work that `adjoint` need not repeat if it gets it as `memo`; None where that would take much memory.
+    """
+    slots = _square_slots(pattern, table)
+    lower, is_sound = _cholesky(pattern, table, slots, values, diagonal, jitter)
     rows = _members(table)
     units = (_positions(pattern) == pattern.lengths[rows].unsqueeze(-1) - 1).to(lower)
     solved = torch.linalg.solve_triangular(lower.mT, units.mT, upper=True).mT
     weights[rows] = _reverse(pattern, solved, rows).where(is_sound[:, None, None], 0.0)
+    return (slots, lower) if len(table.blocks) == len(pattern.blocks) else None
 
 
 def adjoint(
@@ -42,9 +50,11 @@ def adjoint(
     jitter: Tensor,
     weights: Tensor,
     by_weights: Tensor,
+    memo: Any,
 ) -> tuple[Tensor, Tensor]:
     """The cotangents of `values` and `diagonal` that come from the table's rows."""
-    lower, _ = _cholesky(pattern, table, values, diagonal, jitter)
+    slots = memo[0] if memo else _square_slots(pattern, table)
+    lower = memo[1] if memo else _cholesky(pattern, table, slots, values, diagonal, jitter)[0]
     rows = _members(table)
     u, cotangent = (_reversed_rows(pattern, part, rows).double() for part in (weights, by_weights))
     # One before the row's own position, a half at it, and zero after it and for padding members.
@@ -56,9 +66,7 @@ def adjoint(
 
     variables = _reversed_rows(pattern, pattern.indices, rows[:, 0])
     by_diagonal = lower.new_zeros(len(diagonal)).index_add_(0, variables.flatten(), by_own.flatten())
-    by_values = lower.new_zeros(len(values)).index_add_(
-        0, _square_slots(pattern, table).long(), by_block.flatten()
-    )
+    by_values = lower.new_zeros(len(values)).scatter_add_(0, slots, by_block.flatten())
     return by_values, by_diagonal
 
 
@@ -72,12 +80,10 @@ def _distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
 
 
 def _cholesky(
-    pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor
+    pattern: Pattern, table: PairTable, slots: Tensor, values: Tensor, diagonal: Tensor, jitter: Tensor
 ) -> tuple[Tensor, Tensor]:
     leaders = table.blocks[:, 0]
-    blocks = (
-        values.double().index_select(0, _square_slots(pattern, table)).view(-1, pattern.width, pattern.width)
-    )
+    blocks = values.double().index_select(0, slots).view(-1, pattern.width, pattern.width)
     is_entry = _positions(pattern) < pattern.lengths[leaders].unsqueeze(-1)
     own = blocks.diagonal(dim1=-2, dim2=-1)
     totals = (own + diagonal[_reversed_rows(pattern, pattern.indices, leaders)]) * (1 + jitter.unsqueeze(-1))
@@ -100,7 +106,8 @@ def _positions(pattern: Pattern) -> Tensor:
 def _square_slots(pattern: Pattern, table: PairTable) -> Tensor:
     positions = _positions(pattern)
     i, j = positions.maximum(positions.unsqueeze(-1)), positions.minimum(positions.unsqueeze(-1))
-    return table.slots.index_select(1, (i * (i + 1) // 2 + j).flatten()).flatten()
+    entries = (i * (i + 1) // 2 + j).flatten()
+    return table.slots.gather(1, entries.expand(len(table.slots), -1)).flatten().long()
 
 
 def _reversed_rows(pattern: Pattern, array: Tensor, rows: Tensor) -> Tensor:
