@@ -33,7 +33,8 @@ class ResponsePosterior:
         self._batch, self._members, self._columns = batch, batch.members, columns
         self._sees_all_rows = columns.shape[-2] <= num_neighbors
         self._regressors = [Regressor(*member, num_neighbors) for member in batch]
-        self._sequential = [SequentialRegressor(*member, num_neighbors) for member in batch]
+        # Its outer third of the neighbours fades, so that as many count in full.
+        self._sequential = [SequentialRegressor(*member, 3 * num_neighbors // 2) for member in batch]
 
     def predict(self, x: Tensor, *, in_sequence: bool = False) -> tuple[Tensor, LinearOperator]:
         """With `in_sequence`, test points keep the caller's order, and roots are Cholesky factors."""

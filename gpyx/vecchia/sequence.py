@@ -67,8 +67,8 @@ class SequentialRegressor(Regressor):
         unit = self._noise.mean().double() / (m * self._scale) + 100 * nuggets[:, :1]
         diagonal = [
             nuggets[:, :1],
-            noise + (noise + unit) * _fading(to_rows, nearest, m // 2),
-            nuggets[:, m + 2 : -1] + unit * _fading(to_earlier, earlier, self._num_earlier // 2),
+            noise + (noise + unit) * _fading(to_rows, nearest, 2 * m // 3),
+            nuggets[:, m + 2 : -1] + unit * _fading(to_earlier, earlier, 2 * self._num_earlier // 3),
         ]
         x = torch.cat([blocks[:, : m + 1], blocks[:, m + 2 : -1]], 1)
         indices = torch.arange(x.shape[:2].numel(), dtype=torch.int32, device=x.device).view(x.shape[:2])

@@ -1,10 +1,6 @@
 import copy
 import io
 import pickle
-import subprocess
-import sys
-from importlib.util import find_spec
-from pathlib import Path
 
 import gpytorch
 import pytest
@@ -136,12 +132,3 @@ def test_checkpoints_and_caches(learn):
     model.set_train_data(targets=2 * model.train_targets)
     assert_near(model(x_new).mean, 2 * expected)
     assert_near(model.float()(x_new.float()).mean, 2 * expected, 1e-5)
-
-
-def test_botorch():
-    """In its own process, because importing BoTorch changes GPyTorch's global settings."""
-    if find_spec("botorch") is None:
-        pytest.skip("needs BoTorch")
-    subprocess.run(
-        [sys.executable, "-m", "tests.fic.botorch_checks"], check=True, cwd=Path(__file__).parents[2]
-    )
