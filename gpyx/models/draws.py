@@ -120,9 +120,9 @@ class PosteriorDraws:
 
     @torch.no_grad()
     def _draw_beta(self) -> Tensor | None:
+        self._log_likelihood()
         if (mean := find_basis_mean(self._model)) is None:
             return None
-        self._log_likelihood()
         best = mean.coefficients
         mean.coefficients = best + _root(mean.coefficient_covariance) @ torch.randn_like(best)
         self._coefficients.append(mean.coefficients)

@@ -1,5 +1,6 @@
 """`sample_posterior`: Pyro's NUTS on a model's hyperparameters."""
 
+import warnings
 from copy import deepcopy
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
+from linear_operator.utils.warnings import NumericalWarning
 from scipy.optimize import approx_fprime
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -126,7 +128,9 @@ class _Potential:
     def _evaluate(self, position: np.ndarray) -> tuple[float, Any]:
         self._density.set(position)
         try:
-            loss = -self._density()
+            # Trial steps go far astray. The draws that are kept are evaluated again, and do warn.
+            with warnings.catch_warnings(action="ignore", category=NumericalWarning):
+                loss = -self._density()
             value, gradient = loss.item(), self._density.gradient(loss)
         except (NanError, NotPSDError, ValueError, torch.linalg.LinAlgError):
             # The mode was fine, so the step is at fault: too far for the factorisation or a prior.

@@ -179,6 +179,14 @@ def test_two_outputs_in_two_chains():
     assert (prediction.mean[:, 1] - 100 + 20 * y[15:]).std() < 10 * y.std()
 
 
+def test_known_noise_and_no_warning_from_trial_steps():
+    x, y = wave(60)
+    model = gpyx.VecchiaGP(x, y, noise=torch.full((60,), 0.01), num_neighbors=8)
+    draws = gpyx.sample_posterior(model, **SHORT)
+    noisy, latent = (draws.predict(x[:2], noise=noise, num_draws=2) for noise in (0.5, False))
+    assert_near(noisy.variance, latent.variance + 0.5)
+
+
 def test_ctrl_c_leaves_the_model_as_it_was():
     calls = []
 
