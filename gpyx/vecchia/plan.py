@@ -14,13 +14,19 @@ from gpyx.core.structure import select_active_dims
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.graphs import Graph, GraphRule
 from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.search import MAX_TREE_DIMENSION, PointSet, inverse_permutation
+from gpyx.vecchia.search import PointSet, inverse_permutation
 
 MAX_DISTORTION = 0.15
 """The drift of the metric that training tolerates. In two dimensions it is a stretch of one axis by half."""
 
+FEATURE_LENIENCY = 2
+"""Learned features may drift this much further, since they jitter at every step.
+
+Waiting longer, as for a fixed number of steps, can ruin the fit: stale neighbours remember the signal that
+the features once had, and the network is then free to forget it.
+"""
+
 _PROBE_ROWS = 256
-_MIN_CORRELATION = 0.25
 _ROUNDING = 1e-9
 
 
@@ -66,34 +72,27 @@ class _Record:
     """A plan, with what it was made from: the inputs, and the distances of a few near and far pairs."""
 
     def __init__(self, plan: Plan, kernel: MemberKernel, x: Tensor) -> None:
-        self.plan, self.x, self.is_learned, self.age = plan, x.detach().clone(), x.requires_grad, 0
+        self.plan, self.x, self.is_learned = plan, x.detach().clone(), x.requires_grad
         draws = torch.from_numpy(np.random.default_rng(0).integers(len(x), size=(2, _PROBE_ROWS)))
         own, far = draws.to(x.device)
         rows = torch.cat([own.unsqueeze(-1), plan.neighbors_of(own)], -1)
         near = rows.gather(1, (rows >= 0).sum(-1, keepdim=True) - 1).squeeze(-1)
         self._pairs = torch.cat([own, own, near, far])
-        self._log_distances = self.measure(kernel, x)
+        self._log_distances = self._measure(kernel, x)
         distinct = self._log_distances[self._log_distances.isfinite()]
         # In many dimensions all distances are alike, so a small change reorders them.
         spread = float(distinct.std()) if len(distinct) > 1 else 1.0
         self.tolerance = max(_ROUNDING, min(MAX_DISTORTION, spread / 4))
 
-    def measure(self, kernel: MemberKernel, x: Tensor) -> Tensor:
-        """The log distances of the pairs. Cost: independent of n."""
-        left, right = kernel.metric(x.detach()[self._pairs.to(x.device)]).chunk(2)
-        return torch.linalg.vector_norm(left - right, dim=-1).log()
-
-    def distortion(self, now: Tensor) -> float:
+    def distortion(self, kernel: MemberKernel, x: Tensor) -> float:
         """The standard deviation of the log change of distances, which ignores shifts and common scales."""
-        then = self._log_distances.to(now.device)
+        now, then = self._measure(kernel, x), self._log_distances.to(x.device)
         changes = (now - then)[now.isfinite() | then.isfinite()]
         return float(changes.clamp(-1e3, 1e3).std(correction=0)) if len(changes) else 0.0
 
-    def has_same_rows(self, now: Tensor) -> bool:
-        """Whether the distances still resemble the old ones. Those of new or shuffled rows do not."""
-        both = torch.stack([now, self._log_distances.to(now.device)])
-        both = both[:, both.isfinite().all(0)]
-        return bool(torch.cosine_similarity(*(both - both.mean(-1, keepdim=True)), 0) > _MIN_CORRELATION)
+    def _measure(self, kernel: MemberKernel, x: Tensor) -> Tensor:
+        left, right = kernel.metric(x.detach()[self._pairs.to(x.device)]).chunk(2)
+        return torch.linalg.vector_norm(left - right, dim=-1).log()
 
 
 class PlanCache:
@@ -157,17 +156,8 @@ class PlanCache:
             return False
         if not self.rule.follows_metric or self.rule.num_neighbors >= len(x) - 1:
             return True
-        now, record.age = record.measure(kernel, x), record.age + 1
-        if is_learned and not record.has_same_rows(now):
-            return False
-        if is_learned and not self._is_holding and record.age < _patience(*x.shape):
-            return True
-        return record.distortion(now) <= (_ROUNDING if is_exact else record.tolerance)
+        tolerance = record.tolerance * (FEATURE_LENIENCY if is_learned else 1)
+        return record.distortion(kernel, x) <= (_ROUNDING if is_exact else tolerance)
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_records": self._records if self.is_frozen else []}
-
-
-def _patience(n: int, d: int) -> int:
-    """The losses that a plan of learned features serves at least, to keep its share of the time small."""
-    return 10 + (n // 4000 if d > MAX_TREE_DIMENSION else 0)

@@ -72,7 +72,7 @@ def builds_over(features):
 def test_learned_features_get_a_new_plan_only_once_it_has_degraded(d):
     x = torch.randn(300, d, dtype=torch.float64)
     assert builds_over([(1 + step) * (x + 1e-3 * torch.randn_like(x)) + step for step in range(15)])[-1] == 1
-    assert builds_over([x, *[x + 0.5 * torch.randn_like(x)] * 25]) == [1] * 10 + [2] * 16
+    assert builds_over([x, *[x + torch.randn_like(x)] * 3]) == [1, 2, 2, 2]
 
 
 @pytest.mark.parametrize("d", [2, 64])
