@@ -186,6 +186,13 @@ def test_one_output_fills_the_gaps_of_another(options):
     assert_near(one.variance, latent.variance + model.noise[1])
 
 
+def test_cells_are_given_for_the_columns_of_x():
+    x, y, _ = table(40, 20)
+    meshed = gpyx.MultiOutputGP(x, y, neighbors="mesh", num_cells=(2, 1))
+    # Two cells, of which one is the other's parent, are exact.
+    assert_near(log_likelihood(meshed), log_likelihood(gpyx.MultiOutputGP(x, y, num_neighbors=59)))
+
+
 def test_each_output_is_in_its_own_units():
     x, y, _ = table(120)
     units, results = torch.tensor([1e6, 1e-6]).double(), []
