@@ -58,6 +58,8 @@ class LatentPosterior(ResponsePosterior):
             covariances.append(LatentCovariance.of(regression, self._systems[number], x.dtype))
             if not is_batch:
                 return [means]
+            if t == 1:
+                return [means, covariances[-1].diagonal().view(-1, 1, 1)]
             require_small((len(sets), t, t), "A batch of joint covariances", "Predict one member at a time.")
             blocks = [
                 covariances[-1].columns(rows)[rows]
