@@ -53,7 +53,7 @@ def likelihood():
 
 
 def setup():
-    """A first evaluation less a later one, so that whatever either package builds lazily is counted."""
+    """A first evaluation less a later one, so that what either package builds lazily is counted."""
     x, y = field(N)
     seconds, model = timed(lambda: peer(x))
     theirs = seconds + timed(lambda: model.neg_log_likelihood(np.array([0.09, 1.0, 0.2]), y))[0]
@@ -97,7 +97,8 @@ def workflow():
         model.likelihood.noise, kernel.outputscale, kernel.base_kernel.lengthscale = torch.tensor(optimum)
         value = mll.log_likelihood(model.train()(*model.train_inputs), model.train_targets).item()
         print(
-            f"{name}'s optimum: {value:.1f} by gpyx, {-other.neg_log_likelihood(optimum, residual):.1f} by GPBoost"
+            f"{name}'s optimum: {value:.1f} by gpyx, "
+            f"{-other.neg_log_likelihood(optimum, residual):.1f} by GPBoost"
         )
 
 

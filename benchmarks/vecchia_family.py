@@ -1,4 +1,4 @@
-"""The latent variants and non-Gaussian data beside GPBoost: `python -m benchmarks.vecchia_family [sections]`."""
+"""Latent variants and binary data beside GPBoost: `python -m benchmarks.vecchia_family [sections]`."""
 
 import numpy as np
 import torch

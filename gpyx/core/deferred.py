@@ -40,7 +40,7 @@ class _AwaitsNoise(LinearOperator):
         if isinstance(other, ZeroLinearOperator):
             return self
         if not isinstance(other, DiagLinearOperator):
-            deferred.kernel.refuse_composition()
+            return deferred.kernel.refuse_composition()
         return deferred.with_noise(other.diagonal())
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:

@@ -1,6 +1,7 @@
 """Non-Gaussian observation models, as functions of the latent value f."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import pi, sqrt
 from typing import ClassVar
@@ -203,5 +204,9 @@ class Gamma(_LogLink):
         return y.log()
 
 
-PLAIN_FAMILIES = {"bernoulli": Bernoulli, "poisson": Poisson}
-SHAPED_FAMILIES = {"gamma": Gamma, "negative_binomial": NegativeBinomial, "beta": Beta}
+PLAIN_FAMILIES: dict[str, Callable[[], Family]] = {"bernoulli": Bernoulli, "poisson": Poisson}
+SHAPED_FAMILIES: dict[str, Callable[[Tensor], Family]] = {
+    "gamma": Gamma,
+    "negative_binomial": NegativeBinomial,
+    "beta": Beta,
+}

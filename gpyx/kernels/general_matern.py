@@ -42,7 +42,7 @@ class GeneralMaternKernel(Kernel):
             raise ValueError(
                 f"nu must be between {MIN_SMOOTHNESS} and {MAX_SMOOTHNESS}; got {nu}. Above, use RBFKernel."
             )
-        # The parameter moves nu away from a Python float, so nu is exact in float64 whatever the default dtype.
+        # The parameter moves nu away from a Python float, so nu is exact whatever the default dtype.
         self.register_parameter("raw_nu", Parameter(torch.zeros(self.batch_shape), requires_grad=learn_nu))
         self.register_constraint("raw_nu", _Smoothness(float(nu)))
         if nu_prior is not None:

@@ -110,7 +110,7 @@ def _as_floats(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         return values if values.dtype == torch.float32 else values.double()
     if np.ma.isMaskedArray(values):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     if np.asarray(values).dtype.kind in "mM":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers in a unit of your choice.")
     array = check_array(

@@ -63,7 +63,7 @@ class VecchiaGP(ReadyModel):
 
     @torch.no_grad()
     def _subset_rows(self, size: int) -> Tensor:
-        """Scattered rows, and patches around some of them: most of the likelihood lies in the short distances."""
+        """Scattered rows, and patches around some: most of the likelihood lies in the short distances."""
         (x,), shuffled = self.train_inputs, super()._subset_rows(len(self.train_targets))
         coordinates = metric_coordinates(self.covar_module.base_kernel, x)
         distances = torch.full_like(coordinates[:, 0], torch.inf)
@@ -171,7 +171,7 @@ class LaplaceVecchiaGP(VecchiaGP):
 
 
 def vecchia_kernel(data: TrainingData, kernel: Kernel | None, options: dict[str, Any]) -> VecchiaKernel:
-    """The kernel for these data, with any indices that the user gave renumbered for the rows that are kept."""
+    """The kernel for these data, with the user's indices renumbered for the rows that are kept."""
     result = VecchiaKernel(default_kernel(data.x.shape[-1], 1.5) if kernel is None else kernel, **options)
     rule = result.plans.rule
     if rule.is_tied_to_rows and not data.is_kept.all():

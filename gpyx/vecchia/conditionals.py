@@ -45,7 +45,7 @@ def conditional_weights(
     may_fail: bool = False,
     prefers_compiled: bool = False,
 ) -> Tensor:
-    """Regress each row's variable on the others in its row, under the covariance `kernel(x) + diag(diagonal)`.
+    """Regress each row's variable on the rest of its row, under the covariance `kernel(x) + diag(diagonal)`.
 
     With coefficients b and residual variance v, the row is (1, -b) / sqrt(v). Cost: O(width^3) a block.
 

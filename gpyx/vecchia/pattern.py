@@ -31,9 +31,12 @@ class Pattern:
         cls, indices: Tensor, sequence: Tensor | None = None, groups: Tensor | None = None
     ) -> "Pattern":
         """From rows that are padded at the end with -1."""
-        optional = (None if index is None else index.int().contiguous() for index in (sequence, groups))
+        sequence, groups = (None if part is None else part.int().contiguous() for part in (sequence, groups))
         return cls(
-            indices.int().clamp_min(0).contiguous(), (indices >= 0).sum(-1, dtype=torch.int32), *optional
+            indices.int().clamp_min(0).contiguous(),
+            (indices >= 0).sum(-1, dtype=torch.int32),
+            sequence,
+            groups,
         )
 
     @property
@@ -64,8 +67,8 @@ class Pattern:
             return self
         if device not in self.cache:
             parts = (self.sequence, self.groups)
-            optional = (None if part is None else part.to(device) for part in parts)
-            self.cache[device] = Pattern(self.indices.to(device), self.lengths.to(device), *optional)
+            sequence, groups = (None if part is None else part.to(device) for part in parts)
+            self.cache[device] = Pattern(self.indices.to(device), self.lengths.to(device), sequence, groups)
         return self.cache[device]
 
 

@@ -54,7 +54,7 @@ def variances(pattern: Pattern, weights: Tensor) -> Tensor:
 
 
 def triangle_variances(factor: csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
-    """The diagonal of inv(factor.T @ factor) from row `first` on, for a factor that is triangular in `sequence`."""
+    """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
     lower = csr_array(factor[sequence][:, sequence].sorted_indices())
     targets = sequence.argsort()[first:]
     is_small = len(sequence) <= 2 * backends.MAX_PORTABLE_ROWS

@@ -80,7 +80,7 @@ def _fill(
     values: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
-    """Gather the coordinates into `local` and fill the triangle. Keep each term's profile if there is room."""
+    """Gather the coordinates into `local` and fill the triangle. Keep the profiles if there is room."""
     width, entries = len(variables), row_start(size)
     for k in range(size):
         for lane in range(LANES):

@@ -72,7 +72,7 @@ def _rows_below(upper: sparse.csr_array) -> list[np.ndarray]:
 
 
 def _postorder_labels(parents: list[int]) -> np.ndarray:
-    """New numbers under which each subtree is consecutive and ends on its root. The fill-in stays the same."""
+    """Numbers under which each subtree is consecutive and ends on its root. They keep the fill-in."""
     n = len(parents)
     sizes, labels, free_ends = [1] * (n + 1), np.empty(n, np.int32), [n] * (n + 1)
     for column, parent in enumerate(parents):
@@ -154,7 +154,7 @@ class FilledFactor:
         return torch.from_numpy(lower.diagonal()[positions]), torch.from_numpy(product)
 
     def _invert_into(self, lower: sparse.csc_array) -> None:
-        """Overwrite the entries of `lower` with those of the inverse: Takahashi's recursion on dense panels."""
+        """Overwrite `lower` with those entries of the inverse: Takahashi's recursion on dense panels."""
         panels, unit = self._structure.panels, self._lu.L
         last_child = {panel.parent: number for number, panel in enumerate(panels)}
         places, fronts = np.empty(len(self._pivots), np.int64), dict[int, Tensor]()

@@ -110,7 +110,7 @@ def _working(problem: Problem, predictor: Tensor) -> Working:
 
 
 def _iterate(propose: Callable[[Tensor], tuple[Tensor, float]], point: Tensor) -> Tensor:
-    """Add the steps that `propose` returns until the size that it returns is small; shorter ones if they swing."""
+    """Add the steps from `propose`, shortened if they swing, until the size that it gives is small."""
     length, last_step, smallest, since_smallest = 1.0, torch.zeros_like(point), torch.inf, 0
     for _ in range(MAX_ITERATIONS):
         step, size = propose(point)

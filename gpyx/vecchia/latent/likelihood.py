@@ -154,11 +154,11 @@ class LaplaceMarginal:
         return result["log_likelihood"]
 
     def solve(self, y: Tensor, mean: Tensor, columns: Tensor | None = None) -> dict[str, Tensor]:
-        """Find each member's mode. Returns the fields of `laplace.Working`, batched and in the caller's order."""
+        """Find each member's mode. Returns fields of `laplace.Working`, batched, in the caller's order."""
         likelihood, prior = self._likelihood, self._latent.lazy_covariance_matrix.evaluate_kernel()
         if not isinstance(prior, DeferredLinearOperator) or not hasattr(prior.kernel, "latent_priors"):
             raise ValueError(
-                "log_prob needs the prior of an ExactGP, in train mode, whose outermost kernel is a VecchiaKernel."
+                "log_prob needs an ExactGP in train mode, whose outermost kernel is a VecchiaKernel."
             )
         y = y.to(mean.dtype)
         likelihood.require_possible(y)
@@ -221,7 +221,7 @@ class LaplaceStrategy(PredictionStrategy):
         kernel = self._kernel
         batch, kind = Batch(kernel.base_kernel, x, noise, scale), kernel.prediction or kernel.variant
         if kind == "response":
-            # SGV's own posterior wins where more rows inform a point (about 1 / leverage) than it has neighbours.
+            # SGV's posterior wins where more rows inform a point (about 1 / leverage) than its neighbours.
             prior, weights = kernel.latent_priors(batch, "sgv")[0], 1 / next(iter(batch)).noise.detach()
             variances, _ = prior.given_noise(1 / weights[prior.plan.rows]).factor.selected_inverse
             leverage = (variances.to(weights) * weights[prior.plan.rows]).mean()

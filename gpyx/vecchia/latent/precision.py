@@ -92,7 +92,7 @@ def solve(factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) ->
 def joined(conditionals: Tensor, observations: Tensor, factor: Tensor | float = 1.0) -> Tensor:
     """`factor * conditionals`, `(n, width)`, above `observations`, whose rows are padded with zeros."""
     n, width = conditionals.shape
-    # NumPy asks for huge pages. On torch's small ones, first touching the memory takes longer than the algebra.
+    # NumPy asks for huge pages. On torch's small ones, touching the memory takes longer than the algebra.
     shape = (2 * n, width)
     result = torch.from_numpy(np.zeros(shape)) if conditionals.is_cpu else conditionals.new_zeros(shape)
     torch.mul(conditionals, factor, out=result[:n])

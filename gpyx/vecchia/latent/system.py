@@ -39,7 +39,7 @@ class LatentPrior:
 
         if self._nugget is None:
             # Repeated points or a very smooth kernel make latent values all but determined by each other.
-            # Only then do they get a nugget, without which the posterior precision would drown in rounding.
+            # Only then do they get a nugget, to keep the posterior precision clear of rounding.
             nugget = latent_nugget(self._kernel, self._x, for_precision=True)
             weights = compute(torch.zeros_like(nugget), may_fail=True)
             first = weights.detach()[:, 0]
@@ -51,7 +51,7 @@ class LatentPrior:
 
 
 class LatentSystem:
-    """Algebra with J, whose weights are `(2 n, width)`. Columns are float64, `(n, k)`, in the order of slots."""
+    """Algebra with J, whose weights are `(2 n, width)`. Columns are float64, `(n, k)`, by slot."""
 
     def __init__(self, plan: LatentPlan, weights: Tensor, factor: precision.Factor | None = None) -> None:
         self.plan, self.weights, self.n = plan, weights.double(), len(plan.rows)
@@ -72,7 +72,7 @@ class LatentSystem:
         return -self.deviations(self.innovations(torch.zeros_like(y), y))
 
     def deviations(self, innovations: Tensor) -> Tensor:
-        """The f that best explains `(2 n, k)` innovations. Standard normal ones give draws of f - E(f | y)."""
+        """The f that best explains `(2 n, k)` innovations. Normal ones give draws of f - E(f | y)."""
         return self.covariance_product(self.pull_back(innovations)[: self.n])
 
     def innovations(self, f: Tensor, y: Tensor) -> Tensor:

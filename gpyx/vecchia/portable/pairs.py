@@ -115,6 +115,6 @@ def _reversed_rows(pattern: Pattern, array: Tensor, rows: Tensor) -> Tensor:
 
 
 def _reverse(pattern: Pattern, entries: Tensor, rows: Tensor) -> Tensor:
-    """Switch between a row's order, with its own variable first, and its block's. The padding becomes zero."""
+    """Switch between a row's order, with its own variable first, and its block's. Padding becomes zero."""
     source = pattern.lengths[rows].unsqueeze(-1) - 1 - _positions(pattern)
     return entries.gather(-1, source.clamp_min(0)).where(source >= 0, 0)
