@@ -64,7 +64,7 @@ def setup():
 
 
 def workflow():
-    """Set-up, fit and 50,000 predictions with variances, with one isotropic Matern 3/2 and a constant mean."""
+    """Set-up, fit and 50,000 predictions with variances: isotropic Matern 3/2, constant mean."""
     (x, y), (new_x, new_y) = field(N), field(N // 2, seed=1)
 
     def ours(x, y):

@@ -82,7 +82,7 @@ class MultiOutputGP(ReadyModel):
             part.num_outputs != q for part in kernel.modules() if isinstance(part, CoregionalizationKernel)
         ):
             raise ValueError(f"y has {q} columns, so the kernel needs num_outputs={q}.")
-        if np.ndim(options.get("num_cells")) == 1:
+        if np.ndim(options.get("num_cells", 0)) == 1:
             if len(options["num_cells"]) != d:
                 raise ValueError(f"num_cells has {len(options['num_cells'])} entries, but x has {d} columns.")
             # The column of the outputs' indices is not cut.
