@@ -158,17 +158,17 @@ class _Sum(torch.autograd.Function):
             return terms
 
         terms = ranks.together(tensors[0].device, record)
-        ctx.ranks = ranks
+        # Only the identity of the sources matters, and pruning may write to one before the backward pass.
+        ctx.ranks, ctx.sources = ranks, sources
         # Saved this way, the inner graph is freed or retained along with the outer one.
-        ctx.save_for_backward(*terms, *sources)
+        ctx.save_for_backward(*terms)
         return tuple(ranks.add(terms))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *by_sums: Tensor) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(by_sums)
-        live = [(term, by) for term, by in zip(saved[:count], by_sums, strict=True) if term.requires_grad]
-        wanted = [source for source in saved[count:] if source.requires_grad]
+        live = [(term, by) for term, by in zip(ctx.saved_tensors, by_sums, strict=True) if term.requires_grad]
+        wanted = [source for source in ctx.sources if source.requires_grad]
 
         def differentiate() -> Sequence[Tensor]:
             if not live:
@@ -177,13 +177,7 @@ class _Sum(torch.autograd.Function):
             return torch.autograd.grad(terms, wanted, cotangents, retain_graph=True, materialize_grads=True)
 
         totals = iter(ctx.ranks.add(ctx.ranks.together(by_sums[0].device, differentiate)))
-        return (
-            None,
-            None,
-            None,
-            None,
-            *(next(totals) if part.requires_grad else None for part in saved[count:]),
-        )
+        return *[None] * 4, *(next(totals) if part.requires_grad else None for part in ctx.sources)
 
 
 def _require_no_other_sources(terms: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

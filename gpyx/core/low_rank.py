@@ -53,6 +53,29 @@ def inv_gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[
     return gram.to(factor.dtype), 2 * half_logdet.to(factor.dtype)
 
 
+def row_sums(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+    """V'V / D, V' columns / D, columns' columns / D and log D, each summed over the rows, in float64."""
+    whitened, deviations = _whiten(factor, diagonal)
+    targets = columns / deviations
+    return (
+        whitened.mT @ whitened,
+        whitened.mT @ targets,
+        targets.mT @ targets,
+        2 * deviations.log().sum((-2, -1)),
+    )
+
+
+def inv_gram_logdet_from_sums(
+    features: Tensor, mixed: Tensor, targets: Tensor, logdet: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`inv_gram_logdet` from `row_sums`, by Woodbury's formula. Cost: O(u^3)."""
+    capacitance = jittered_cholesky(features + identity_like(features))[0]
+    explained = torch.linalg.solve_triangular(capacitance, mixed, upper=False)
+    return targets - explained.mT @ explained, logdet + 2 * capacitance.diagonal(dim1=-2, dim2=-1).log().sum(
+        -1
+    )
+
+
 def solve(factor: Tensor, diagonal: Tensor, columns: Tensor) -> Tensor:
     """Return `inv(C) columns`, `(*batch, n, k)`."""
     whitened, deviations = _whiten(factor, diagonal)
@@ -104,3 +127,11 @@ def _ridge(whitened: Tensor, capacitance: Tensor, targets: Tensor) -> tuple[Tens
     """The weights w that minimise |targets - U w|^2 + |w|^2, and the residuals."""
     weights = torch.cholesky_solve(whitened.mT @ targets, capacitance)
     return weights, targets - whitened @ weights
+
+
+def singular_root(covariance: Tensor) -> Tensor:
+    """A root of a singular covariance whose variances may differ by many orders of magnitude."""
+    spread = covariance.diagonal().sqrt().unsqueeze(-1)
+    spread = spread.where(spread > 0, 1.0)
+    eigenvalues, directions = torch.linalg.eigh(covariance / spread / spread.mT)
+    return spread * directions * eigenvalues.clamp_min(0).sqrt()

@@ -16,7 +16,7 @@ from torch import Tensor
 from gpyx.core.checks import require_small
 from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
 from gpyx.core.distributed import Ranks
-from gpyx.core.low_rank import identity_like, jittered_cholesky
+from gpyx.core.low_rank import identity_like, inv_gram_logdet_from_sums, jittered_cholesky
 from gpyx.core.triangular import lower_product
 from gpyx.fic.statistics import Statistics, row_statistics
 
@@ -86,11 +86,8 @@ class Prior:
         self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None
     ) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
-        statistics = self.statistics(x, noise, columns, ranks)
-        capacitance = _capacitance_factor(statistics)
-        explained = torch.linalg.solve_triangular(capacitance, statistics.mixed, upper=False)
-        logdet = 2 * capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1) + x.shape[-2] * self.scale.log()
-        return statistics.targets - explained.mT @ explained, logdet + statistics.penalty
+        gram, logdet = inv_gram_logdet_from_sums(*self.statistics(x, noise, columns, ranks))
+        return gram, logdet + x.shape[-2] * self.scale.log()
 
     def cross(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """k(Z, x), `(*batch, u, t)`, and k(x, x), `(*batch, t)`, without the scale."""
@@ -132,7 +129,9 @@ class Weights:
 
     def __init__(self, prior: Prior, statistics: Statistics) -> None:
         self.prior, self.statistics = prior, statistics
-        self.shrinker = _inverse(_capacitance_factor(statistics))
+        self.shrinker = _inverse(
+            jittered_cholesky(statistics.features + identity_like(statistics.features))[0]
+        )
         coefficients = _product(self.shrinker.mT, _product(self.shrinker, statistics.mixed))
         self._coefficients = _product(prior.whitener.mT, coefficients) * prior.scale.sqrt()[..., None, None]
 
@@ -145,10 +144,6 @@ class Weights:
         """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
         added = self.prior.statistics(x, noise, columns)
         return Weights(self.prior, Statistics(*map(torch.add, self.statistics, added)))
-
-
-def _capacitance_factor(statistics: Statistics) -> Tensor:
-    return jittered_cholesky(statistics.features + identity_like(statistics.features))[0]
 
 
 def _inverse(lower: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpyx.core.cross import row_chunks
+from gpyx.core.distributed import unsharded
 from gpyx.core.families import Bernoulli
 from gpyx.core.low_rank import identity_like
 from gpyx.rvm.kernel import RVMKernel
@@ -62,7 +63,8 @@ def class_posterior(kernel: RVMKernel, observations: Observations) -> ClassPoste
     """Find the mode at the precisions of the kernel's prior, which has K for each column. Cost: O(n r^2)."""
     x, size, index = observations.x, observations.num_functions, kernel.prior.index
     numbers, position = (index // size).unique(return_inverse=True)
-    problem = observations.problem(kernel.design(x, numbers))
+    with unsharded():
+        problem = observations.problem(kernel.design(x, numbers))
     active = problem.at(position * size + index % size, kernel.prior.variance[index])
     latent = latent_values(problem.design.columns(position), index, active.weights, size)
     variance, mean = torch.var_mean(latent, -1, correction=0, keepdim=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gpyx.core.checks import require_small
 from gpyx.core.cross import row_chunks
+from gpyx.core.distributed import current_ranks
 from gpyx.core.triangular import add_symmetric_product, mirrored
 
 MAX_ENTRIES = 2**26
@@ -19,6 +20,8 @@ MAX_ENTRIES = 2**26
 
 class Design:
     """Candidate columns over n rows: stored if they fit `max_entries`, else evaluated block by block.
+
+    Inside `sharded`, a rank stores and sums over its own share of the rows.
 
     Args:
         select: Maps column numbers `(k,)` to a function from rows of `x` to their float64 block.
@@ -35,10 +38,12 @@ class Design:
     ) -> None:
         self._select, self._x, self.numbers, self.max_entries = select, x, numbers, max_entries
         self.is_stored = len(x) * len(numbers) <= max_entries
+        self._ranks = current_ranks()
+        self._rows = slice(0, len(x)) if self._ranks is None else self._ranks.share(len(x))
 
     @cached_property
     def _stored(self) -> Tensor:
-        return self._select(self.numbers)(self._x)
+        return self._select(self.numbers)(self._x[self._rows])
 
     def release(self) -> None:
         """Free the stored columns."""
@@ -46,18 +51,26 @@ class Design:
 
     def columns(self, index: Tensor) -> Tensor:
         """Some columns over all the rows, `(k, n)`."""
-        if self.is_stored:
+        if self.is_stored and self._ranks is None:
             return self._stored.index_select(0, index)
         require_small((len(index), len(self._x)), "The relevant columns' matrix", "Lower max_vectors.")
         return self._select(self.numbers[index])(self._x)
 
     def sum_over_rows(self, term: Callable[[Tensor, slice], Tensor], index: Tensor | None = None) -> Tensor:
         """Add up `term(block, rows)` over blocks of the columns `index`, or of all columns."""
+        total = self._sum_over_own_rows(term, index)
+        return total if self._ranks is None else self._ranks.add([total])[0]
+
+    def _sum_over_own_rows(self, term: Callable[[Tensor, slice], Tensor], index: Tensor | None) -> Tensor:
         if self.is_stored:
-            return term(self._stored if index is None else self.columns(index), slice(None))
-        numbers = self.numbers if index is None else self.numbers[index]
+            return term(self._stored if index is None else self._stored.index_select(0, index), self._rows)
+        numbers, start, stop = (
+            self.numbers if index is None else self.numbers[index],
+            self._rows.start,
+            self._rows.stop,
+        )
         basis, size = self._select(numbers), max(1, self.max_entries // 4 // max(1, len(numbers)))
-        first, *rest = (slice(start, start + size) for start in range(0, len(self._x), size))
+        first, *rest = (slice(row, min(row + size, stop)) for row in range(start, max(stop, start + 1), size))
         total = term(basis(self._x[first]), first)
         for rows in rest:
             total += term(basis(self._x[rows]), rows)

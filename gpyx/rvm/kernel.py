@@ -15,7 +15,10 @@ from torch import Tensor
 
 from gpyx.core.checks import require_choice, require_finite, require_small
 from gpyx.core.cross import cross_covariance
+from gpyx.core.distributed import Ranks, current_ranks
+from gpyx.core.low_rank import inv_gram_logdet_from_sums, row_sums
 from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.core.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.core.structure import select_active_dims
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.rvm.design import MAX_ENTRIES, Design
@@ -86,6 +89,8 @@ class RVMKernel(ApproximationKernel):
 
     def design(self, x: Tensor, numbers: Tensor, max_entries: int = MAX_ENTRIES) -> Design:
         """The columns `numbers` as candidates for a solver, on the training rows `x`."""
+        if (ranks := current_ranks()) is not None:
+            ranks.require_same(x.device, {"the inputs": x, "the kernel": self, "the candidates": numbers})
         return Design(partial(self.basis, train_x=x), x, numbers, max_entries)
 
     def novelty(self, x: Tensor, numbers: Tensor, is_active: Tensor) -> Novelty | None:
@@ -97,13 +102,22 @@ class RVMKernel(ApproximationKernel):
         )
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
-        index = self.prior.index
+        batch_shape = torch.broadcast_shapes(self.batch_shape, x.shape[:-2], noise.shape[:-1], scale.shape)
+        index, ranks, report = self.prior.index, current_ranks(), None
         require_small((x.shape[-2], len(index)), "The active columns' matrix", "Use fewer rows or centers.")
-        factor = self._factor(x, index, x) * scale.double().sqrt()[..., None, None]
-        covariance = _ReportingOperator(factor.to(noise.dtype), noise)
-        if not covariance.batch_shape and self._is_time_to_prune():
-            covariance.report = partial(self._prune, x.detach(), noise.detach(), scale.detach())
-        return covariance
+        if not batch_shape and self._is_time_to_prune():
+            report = partial(self._prune, x.detach(), noise.detach(), scale.detach())
+
+        def whole() -> LinearOperator:
+            factor = self._factor(x, index, x) * scale.double().sqrt()[..., None, None]
+            covariance = _ReportingOperator(factor.to(noise.dtype), noise)
+            covariance.report = report if ranks is None else None
+            return covariance
+
+        if ranks is None:
+            return whole()
+        recipe = Recipe(partial(self._sum_over, ranks, (x, noise, scale), report), whole)
+        return ShardedLinearOperator(noise.new_empty(*batch_shape, x.shape[-2], 0), recipe=recipe)
 
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> WeightPosterior:
         index = self.prior.index
@@ -180,6 +194,24 @@ class RVMKernel(ApproximationKernel):
         """Phi / sqrt(alpha), `(*batch, n, r)`."""
         return self.basis(index, train_x)(x).mT * self.prior.stddev[..., index].unsqueeze(-2)
 
+    def _sum_over(
+        self, ranks: Ranks, data: tuple[Tensor, ...], report: Callable[[Tensor], None] | None, columns: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """`inv_gram_logdet`, with each rank evaluating the columns at its own share of the rows."""
+        names = "the inputs", "the noise", "the output scale", "the targets or the mean", "the kernel"
+        ranks.require_same(columns.device, dict(zip(names, (*data, columns, self), strict=True)))
+        rows = ranks.share(columns.shape[-2])
+
+        def add_up(x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+            factor = (
+                self._factor(x[..., rows, :], self.prior.index, x) * scale.double().sqrt()[..., None, None]
+            )
+            return row_sums(factor, noise[..., rows], columns[..., rows, :])
+
+        result = inv_gram_logdet_from_sums(*ranks.sum(add_up, (*data, columns), self))
+        _report_targets(report, columns)
+        return result
+
     def _is_time_to_prune(self) -> bool:
         """Count the optimiser's steps, which show as changes of the precisions between two losses."""
         log_alpha = self.prior.log_alpha
@@ -250,7 +282,11 @@ class _ReportingOperator(FICLinearOperator):
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         result = super().inv_gram_logdet(columns)
         report, self.report = self.report, None
-        if report is not None and columns.dim() == 2 and columns.shape[-1]:
-            # The targets come last, after any columns of a trend.
-            report(columns[:, -1].detach())
+        _report_targets(report, columns)
         return result
+
+
+def _report_targets(report: Callable[[Tensor], None] | None, columns: Tensor) -> None:
+    if report is not None and columns.dim() == 2 and columns.shape[-1]:
+        # The targets come last, after any columns of a trend.
+        report(columns[:, -1].detach())

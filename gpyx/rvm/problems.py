@@ -9,6 +9,7 @@ from math import inf, log, pi
 import torch
 from torch import Tensor
 
+from gpyx.core.distributed import current_ranks
 from gpyx.core.families import Bernoulli
 from gpyx.rvm.design import Design, Sums, Weighting
 from gpyx.rvm.evidence import ActiveSet, Targets
@@ -125,6 +126,13 @@ class Observations:
         return replace(self, x=self.x[rows], targets=self.targets[..., rows], noise=noise)
 
     def problem(self, design: Design) -> Problem:
+        if (ranks := current_ranks()) is not None:
+            named = {
+                "the targets or the mean": self.targets,
+                "the noise": self.noise,
+                "its bounds": self.noise_bounds,
+            }
+            ranks.require_same(self.x.device, named)
         if self.targets.dim() == 2:
             return Classification(design, self.targets)
         targets, n = self.targets, len(self.targets)
