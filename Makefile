@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench cuda
 
 demo: .venv/plot.installed
 	$(BIN)/python examples/terrain.py
@@ -17,6 +17,11 @@ lint: .venv/test.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.vecchia
+
+cuda: .venv/test.installed
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	$(BIN)/python -m pytest -k cuda
+	$(BIN)/python -m benchmarks.cuda
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
