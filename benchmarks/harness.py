@@ -10,7 +10,9 @@ from pathlib import Path
 import gpytorch
 import numpy as np
 import torch
-from scipy.stats import norm
+from linear_operator.operators import DiagLinearOperator
+
+import gpyx
 
 THREADS = 2
 
@@ -61,14 +63,10 @@ def _run_and_measure(work, *args):
 
 
 def scores(y, mean, variance) -> str:
-    """RMSE, log loss, CRPS and coverage of the 95% intervals of Gaussian predictions."""
-    error, sd = np.asarray(y) - np.asarray(mean), np.sqrt(np.asarray(variance))
-    z = error / sd
-    crps = sd * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)
-    return (
-        f"RMSE {np.sqrt(np.mean(error**2)):.3f}, log loss {-norm.logpdf(error, scale=sd).mean():.3f}, "
-        f"CRPS {crps.mean():.3f}, coverage {np.mean(np.abs(z) < 1.96):.3f}"
-    )
+    """RMSE, log loss, CRPS and coverage of the 95% intervals of normal predictions."""
+    prediction = gpyx.Prediction(torch.as_tensor(mean), [DiagLinearOperator(torch.as_tensor(variance))])
+    template = "RMSE {rmse:.3f}, log loss {log_loss:.3f}, CRPS {crps:.3f}, coverage {coverage:.3f}"
+    return template.format(**gpyx.scores(prediction, y))
 
 
 def main(sections: dict[str, Callable], data_sections: dict[str, Callable]) -> None:

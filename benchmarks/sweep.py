@@ -15,13 +15,13 @@ import time
 import warnings
 
 import fastrvm
-import gpyx.sklearn
 import numpy as np
 import torch
 from gpytorch.kernels import InducingPointKernel, MaternKernel, RBFKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import gpyx
+import gpyx.sklearn
 from benchmarks.harness import THREADS, StockGP, timed
 from benchmarks.vecchia import peer as gpboost_model
 

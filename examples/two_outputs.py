@@ -43,7 +43,7 @@ print(f"95% intervals cover {((lower <= truth) & (truth <= upper)).double().mean
 
 figure, axes = plt.subplots(2, 4, figsize=(14, 6), layout="constrained")
 for output, name in enumerate(["Cheap", "Scarce"]):
-    colours = {"vmin": truth[:, output].min(), "vmax": truth[:, output].max()}
+    colours = {"vmin": truth[:, output].min().item(), "vmax": truth[:, output].max().item()}
     panels = [
         ("truth and places", truth, colours),
         ("posterior mean", prediction.mean, colours),
@@ -51,11 +51,11 @@ for output, name in enumerate(["Cheap", "Scarce"]):
     ]
     for panel, (title, values, style) in zip(axes[output], panels, strict=False):
         image = panel.imshow(
-            values[:, output].view(side, side).T, origin="lower", extent=(0, 1, 0, 1), **style
+            values[:, output].view(side, side).T.numpy(), origin="lower", extent=(0, 1, 0, 1), **style
         )
         panel.set(title=f"{name}: {title}", xticks=[], yticks=[])
         figure.colorbar(image, shrink=0.8)
-    axes[output, 0].plot(*x[~y[:, output].isnan()].T, "k.", markersize=2)
+    axes[output, 0].plot(*x[~y[:, output].isnan()].T.numpy(), "k.", markersize=2)
 histograms = [
     ("Correlation", correlations, -0.9),
     ("Noise deviation of the scarce output", draws.values["likelihood.noise_covar.noise"][:, 1].sqrt(), 5.0),

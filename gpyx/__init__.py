@@ -20,6 +20,7 @@ from gpyx.models.output_mean import MultiOutputMean
 from gpyx.models.prediction import Prediction
 from gpyx.models.rvm import RVM
 from gpyx.models.sampling import sample_posterior
+from gpyx.models.scores import scores
 from gpyx.models.vecchia_gp import VecchiaGP
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
 from gpyx.rvm.likelihood import RVMLikelihood
@@ -64,6 +65,7 @@ __all__ = [
     "maximin_order",
     "ordered_neighbors",
     "sample_posterior",
+    "scores",
     "select_active_set",
     "sharded",
 ]

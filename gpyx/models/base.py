@@ -14,16 +14,19 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator, RootLinearOperator
 from torch import Tensor
 
+from gpyx.core.low_rank import singular_root
 from gpyx.core.strategy import PredictionStrategy
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.means import BasisMean
 from gpyx.models.data import TrainingData, as_vector, new_inputs
-from gpyx.models.fitting import FitResult, Optimizer
+from gpyx.models.fitting import FitResult, Optimizer, find_standard_errors
 from gpyx.models.lbfgs import Curvature
+from gpyx.models.memo import Memo
 from gpyx.models.mixin import PredictionMixin
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.prediction import Prediction
 from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
 
 WARM_START_TOLERANCE = 0.5
 """In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
@@ -66,7 +69,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         if learns_noise:
             floor = 1e-8 if data.x.dtype == torch.float64 else 1e-6
             likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(floor * variance)
-        self._predictor: tuple[list[Tensor], PredictionStrategy] | None = None
+        self._predictor = Memo[Any]()
 
     @property
     def noise(self) -> Tensor:
@@ -116,13 +119,15 @@ class ReadyModel(PredictionMixin, ExactGP):
             with self._on_subset(size):
                 optimizer.maximize_with_refreshes(tolerance=WARM_START_TOLERANCE)
 
-    def predict(self, x: Any, *, noise: Any = True) -> Prediction:
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> Prediction:
         """Predict at the rows of `x`, with the uncertainty of `beta`. Puts the model in eval mode.
 
         Args:
             x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
             noise: True for new observations, False for the latent function, or the noise variances of
                 the new rows: a number or `(t,)`.
+            joint: If false, each row is predicted as if it were the only one, and samples are correlated
+                only through the trend. A Vecchia GP fills gaps better when it is true.
         """
         x = new_inputs(x, self.train_inputs[0], self.feature_names)
         added_noise = self._new_noise(x, noise)
@@ -131,13 +136,43 @@ class ReadyModel(PredictionMixin, ExactGP):
             return Prediction(x.new_empty(0), [])
         strategy = self._trend_strategy()
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
-            means, covariance = strategy.predict(x)
+            means, covariance = strategy.predict(x if joint else x.unsqueeze(-2))
+            if not joint:
+                means, covariance = means.squeeze(-2), DiagLinearOperator(covariance.diagonal().squeeze(-1))
             # An error in beta moves the prediction by the part of the trend that kriging does not restore.
             unexplained = self.mean_module.columns(x) - means[:, 1:]
             parts = [covariance, DiagLinearOperator(added_noise)]
             if unexplained.shape[-1]:
-                parts.append(RootLinearOperator(unexplained @ _root(self.mean_module.coefficient_covariance)))
+                root = singular_root(self.mean_module.coefficient_covariance)
+                parts.append(RootLinearOperator(unexplained @ root))
             return Prediction(self.mean_module(x) + means[:, 0], parts)
+
+    def summary(self, *, standard_errors: bool = True) -> Summary:
+        """The parameters in the data's units. Puts the model in eval mode.
+
+        Args:
+            standard_errors: Whether to compute those of the kernel and the likelihood, from the observed
+                information. That takes two gradients for each parameter.
+        """
+        errors = self._standard_errors() if standard_errors else {}
+        (x,), columns = self.eval().train_inputs, self.feature_names
+        result = Summary(hyperparameter_estimates(self, errors, columns) | self._linear_estimates())
+        result.title = f"{type(self).__name__} on {len(x):,} rows"
+        return result
+
+    def _standard_errors(self) -> dict[str, Tensor]:
+        return find_standard_errors(self)
+
+    @torch.no_grad()
+    def _linear_estimates(self) -> dict[str, Estimate]:
+        """Of the coefficients that are solved for, given the other parameters."""
+        (x,), mean = self.train_inputs, self.mean_module
+        self._get_train_prior_distribution([x])
+        names = self.feature_names or [f"x{number}" for number in range(x.shape[-1])]
+        labels = ["1", *names, *(f"{name}^2" for name in names)][: len(mean.beta)]
+        is_polynomial = type(mean) is BasisMean and not callable(mean.basis)
+        errors = mean.beta_covariance.diagonal().sqrt()
+        return estimates("beta", mean.beta, errors, labels if is_polynomial else None)
 
     @property
     def _has_row_noise(self) -> bool:
@@ -190,64 +225,50 @@ class ReadyModel(PredictionMixin, ExactGP):
             )
         if np.ndim(noise) == 0:
             noise = (self.noise if noise is True else x.new_tensor(float(noise))).expand(len(x))
-        return _checked_variances(as_vector(noise, "noise", len(x)).to(x))
+        return checked_variances(as_vector(noise, "noise", len(x)).to(x))
 
     @torch.no_grad()
     def _trend_strategy(self) -> PredictionStrategy:
         """A strategy that also predicts the trend's columns, rebuilt when what it rests on has changed."""
         (x,) = self.train_inputs
 
-        def state() -> list[Tensor]:
-            row_noise = [self.noise] if self._has_row_noise else []
-            return [x, self.train_targets, *row_noise, *self.parameters(), *self.buffers()]
-
-        if self._predictor is None or not _are_equal(self._predictor[0], state()):
-            prior = self._get_train_prior_distribution([x])
-            arguments = ([x], prior, self.train_targets, self.likelihood)
+        def build() -> PredictionStrategy:
+            arguments = ([x], self._get_train_prior_distribution([x]), self.train_targets, self.likelihood)
             self.prediction_strategy = self.covar_module.prediction_strategy(*arguments)
             strategy = self.covar_module.prediction_strategy(*arguments)
             strategy.append_columns(self.mean_module.columns(x))
-            self._predictor = ([tensor.clone() for tensor in state()], strategy)
-        return self._predictor[1]
+            return strategy
+
+        return self._predictor.get(self._state, build)
+
+    def _state(self) -> list[Tensor]:
+        """All that a prediction rests on."""
+        row_noise = [self.likelihood.noise] if self._has_row_noise else []
+        return [*self.train_inputs, self.train_targets, *row_noise, *self.parameters(), *self.buffers()]
 
     def _clear_cache(self) -> None:
         super()._clear_cache()
-        self._predictor = None
+        self._predictor = Memo()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_predictor": None, "prediction_strategy": None}
+        return {**self.__dict__, "prediction_strategy": None}
 
 
 def _gaussian_likelihood(data: TrainingData, noise: Any) -> GaussianLikelihood | FixedNoiseGaussianLikelihood:
     if np.ndim(noise) > 0:
         likelihood = FixedNoiseGaussianLikelihood(torch.ones_like(data.y))
         # The constructor would raise small variances to an absolute floor, whatever their units.
-        likelihood.noise = _checked_variances(data.per_row(noise, "noise"))
+        likelihood.noise = checked_variances(data.per_row(noise, "noise"))
         return likelihood
     likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0.0, torch.exp, torch.log)).to(data.x)
     if noise is not None:
-        likelihood.noise = _checked_variances(data.x.new_tensor([float(noise)]))
+        likelihood.noise = checked_variances(data.x.new_tensor([float(noise)]))
         likelihood.requires_grad_(False)
     return likelihood
 
 
-def _checked_variances(variances: Tensor) -> Tensor:
+def checked_variances(variances: Tensor) -> Tensor:
     bad_rows = (~((variances >= 0) & variances.isfinite())).nonzero()
     if len(bad_rows):
         raise ValueError(f"noise holds variances, but entry {int(bad_rows[0])} is negative or not finite.")
     return variances
-
-
-def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(
-        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
-        for a, b in zip(first, second, strict=True)
-    )
-
-
-def _root(covariance: Tensor) -> Tensor:
-    """A root of a singular covariance whose variances may differ by many orders of magnitude."""
-    spread = covariance.diagonal().sqrt().unsqueeze(-1)
-    spread = spread.where(spread > 0, 1.0)
-    eigenvalues, directions = torch.linalg.eigh(covariance / spread / spread.mT)
-    return spread * directions * eigenvalues.clamp_min(0).sqrt()

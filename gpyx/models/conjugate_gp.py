@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from itertools import product
-from math import inf, pi, sqrt
+from math import inf, sqrt
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,14 @@ import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import GammaPrior
-from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator
 from scipy import stats
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
-from gpyx.core.strategy import PredictionStrategy
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.data import training_data
 from gpyx.models.fitting import FitResult, Optimizer
-from gpyx.models.prediction import Prediction
+from gpyx.models.prediction import Prediction, normal_crps
 from gpyx.models.vecchia_gp import vecchia_kernel
 from gpyx.vecchia.graphs import checked_count
 
@@ -33,6 +30,8 @@ DEFAULT_NOISE_RATIOS = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
 
 class StudentPrediction(Prediction):
     """A joint Student-t prediction with the mean and the covariance of `normal`."""
+
+    is_normal = False
 
     def __init__(self, normal: Prediction, degrees_of_freedom: float) -> None:
         self.mean, self.degrees_of_freedom, self._normal = normal.mean, degrees_of_freedom, normal
@@ -46,6 +45,11 @@ class StudentPrediction(Prediction):
         widening = stats.t.isf((1 - level) / 2, nu) * sqrt(1 - 2 / nu) / stats.norm.isf((1 - level) / 2)
         half_width = float(widening) * (upper - self.mean)
         return self.mean - half_width, self.mean + half_width
+
+    def log_density(self, y: Tensor) -> Tensor:
+        nu = self.degrees_of_freedom
+        scale = (self.variance * (1 - 2 / nu)).sqrt()
+        return torch.distributions.StudentT(nu, self.mean, scale, validate_args=False).log_prob(y)
 
     def sample(self, n: int = 1) -> Tensor:
         nu = self.mean.new_tensor(self.degrees_of_freedom)
@@ -164,24 +168,20 @@ class ConjugateGP(ReadyModel):
         return optimizer.result(True)
 
     def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> StudentPrediction:
-        """Predict at the rows of `x`, with the uncertainty of `beta` and s. Puts the model in eval mode.
-
-        Args:
-            x: `(t, d)`, in any form that the constructor takes.
-            noise: As for `VecchiaGP`.
-            joint: Whether new rows are conditioned on each other too. If not, each is conditioned on its
-                nearest observations alone, and samples have no spatial correlation.
-        """
-        self._is_joint = joint
-        return StudentPrediction(super().predict(x, noise=noise), 2 * self.posterior_shape)
+        """As for `VecchiaGP`, with the uncertainty of s too."""
+        return StudentPrediction(super().predict(x, noise=noise, joint=joint), 2 * self.posterior_shape)
 
     @property
     def _has_choice(self) -> bool:
         return len(self.lengthscales) * len(self.noise_ratios) > 1
 
-    def _trend_strategy(self) -> Any:
-        strategy = super()._trend_strategy()
-        return strategy if self._is_joint else _PointByPoint(strategy)
+    def _standard_errors(self) -> dict[str, Tensor]:
+        """Posterior standard deviations. The lengthscale is chosen and not estimated, so it has none."""
+        deviation = self.outputscale_variance.sqrt()
+        return {
+            "covar_module.base_kernel.outputscale": deviation,
+            "likelihood.noise_covar.noise": self.noise_ratio * deviation,
+        }
 
     @torch.no_grad()
     def _update(self, lengthscale: np.ndarray, noise_ratio: float) -> None:
@@ -207,32 +207,17 @@ class ConjugateGP(ReadyModel):
                 prediction = trial.predict(x[is_held], joint=False)
                 errors = y[is_held] - prediction.mean
                 losses = (
-                    _crps(errors, prediction.variance.sqrt()) if self.score == "crps" else errors.square()
+                    normal_crps(errors, prediction.variance.sqrt())
+                    if self.score == "crps"
+                    else errors.square()
                 )
                 totals[row, column] += losses.sum()
                 optimizer.count_step(-losses.mean().item())
         return totals / len(y) if self.score == "crps" else (totals / len(y)).sqrt()
 
 
-class _PointByPoint:
-    """Predicts each row as a test set of its own."""
-
-    def __init__(self, strategy: PredictionStrategy) -> None:
-        self._strategy = strategy
-
-    def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
-        means, covariances = self._strategy.predict(x.unsqueeze(-2))
-        return means.squeeze(-2), DiagLinearOperator(covariances.diagonal().squeeze(-1))
-
-
 def _precision(kernel: ScaleKernel) -> Tensor:
     return 1 / kernel.outputscale
-
-
-def _crps(errors: Tensor, deviations: Tensor) -> Tensor:
-    """The continuous ranked probability score of normal forecasts."""
-    z = errors / deviations
-    return errors * torch.erf(z / sqrt(2)) + deviations * (sqrt(2) * (-z.square() / 2).exp() - 1) / sqrt(pi)
 
 
 def _positive(values: Any, name: str) -> np.ndarray:

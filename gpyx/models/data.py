@@ -64,7 +64,7 @@ def new_inputs(x: Any, train_x: Tensor, feature_names: list[Any] | None) -> Tens
 
 def as_inputs(x: Any) -> Tensor:
     """Convert to a finite `(n, d)` tensor. A flat sequence is one column."""
-    inputs = _as_floats(x, "x")
+    inputs = as_floats(x, "x")
     if inputs.dim() > 2:
         raise ValueError(
             f"x must have shape (rows, columns); got {tuple(inputs.shape)}. Build a model for each."
@@ -76,7 +76,7 @@ def as_inputs(x: Any) -> Tensor:
 
 def as_vector(values: Any, name: str, length: int) -> Tensor:
     """Convert `(length,)` or `(length, 1)` numbers to a flat tensor."""
-    vector = _as_floats(values, name)
+    vector = as_floats(values, name)
     if vector.shape not in ((length,), (length, 1)):
         raise ValueError(
             f"{name} has shape {tuple(vector.shape)}; it needs one value for each of {length} rows."
@@ -106,7 +106,7 @@ def encode_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     return classes, codes.reshape(labels.shape)
 
 
-def _as_floats(values: Any, name: str) -> Tensor:
+def as_floats(values: Any, name: str) -> Tensor:
     if isinstance(values, Tensor):
         return values if values.dtype == torch.float32 else values.double()
     if np.ma.isMaskedArray(values):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from functools import cached_property
+from math import log
 from statistics import NormalDist
 from typing import Any
 
@@ -15,14 +16,16 @@ from gpytorch.models.exact_prediction_strategies import prediction_strategy
 from torch import Tensor
 from torch.special import ndtr
 
+from gpyx.core.low_rank import singular_root
 from gpyx.core.notices import each_warning_once
 from gpyx.means import find_basis_mean
 from gpyx.mlls import ProfiledMarginalLogLikelihood
-from gpyx.models.base import ReadyModel, _root
+from gpyx.models.base import ReadyModel
 from gpyx.models.data import new_inputs
-from gpyx.models.fitting import _holding_plans
+from gpyx.models.fitting import holding_plans
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.posterior_density import PosteriorDensity
+from gpyx.models.prediction import as_prediction, tail_probability
 from gpyx.vecchia.graphs import checked_count
 from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
 
@@ -101,7 +104,7 @@ class PosteriorDraws:
         x = x.clone() if isinstance(x, Tensor) else deepcopy(x)
 
         def visit(numbers: list[int], read: Callable[[int, Any], Tensor]) -> list[Tensor]:
-            with _holding_plans(self._model), each_warning_once():
+            with holding_plans(self._model), each_warning_once():
                 self._set_middle()
                 return [read(k, self._predict_at(draws[k], x, options)).to(self._dtype) for k in numbers]
 
@@ -124,7 +127,7 @@ class PosteriorDraws:
         if (mean := find_basis_mean(self._model)) is None:
             return None
         best = mean.coefficients
-        mean.coefficients = best + _root(mean.coefficient_covariance) @ torch.randn_like(best)
+        mean.coefficients = best + singular_root(mean.coefficient_covariance) @ torch.randn_like(best)
         self._coefficients.append(mean.coefficients)
         return mean.beta
 
@@ -147,19 +150,9 @@ class PosteriorDraws:
             with settings.debug(False):
                 latent = model(x)
             if options.get("noise") is False:
-                return _Stock(latent)
+                return as_prediction(latent)
             passed = {name: value for name, value in options.items() if value is not True}
-            return _Stock(model.likelihood(latent, x, **passed))
-
-
-class _Stock:
-    """A distribution of GPyTorch, with the interface of a `Prediction`."""
-
-    def __init__(self, distribution: Any) -> None:
-        self._distribution, self.mean, self.variance = distribution, distribution.mean, distribution.variance
-
-    def sample(self, n: int) -> Tensor:
-        return self._distribution.sample(torch.Size([n]))
+            return as_prediction(model.likelihood(latent, x, **passed))
 
 
 class MixturePrediction:
@@ -187,9 +180,13 @@ class MixturePrediction:
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends of the central interval with this probability."""
-        if not 0 < level < 1:
-            raise ValueError(f"level is a probability between 0 and 1, such as 0.95; got {level}.")
-        return self._quantile((1 - level) / 2), self._quantile((1 + level) / 2)
+        tail = tail_probability(level)
+        return self._quantile(tail), self._quantile(1 - tail)
+
+    def log_density(self, y: Tensor) -> Tensor:
+        """Of each row's own distribution at `y`. It computes every component again."""
+        parts = self._visit(list(range(len(self._means))), lambda _, part: part.log_density(y.to(part.mean)))
+        return torch.stack(parts).logsumexp(0) - log(len(parts))
 
     def sample(self, n: int = 1) -> Tensor:
         """Joint draws, `(n, t)`, each from a random component, by torch's global generator."""

@@ -15,7 +15,8 @@ from gpyx.core.notices import each_warning_once
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.mlls import ProfiledMarginalLogLikelihood
 from gpyx.models.lbfgs import Curvature, Point, minimize
-from gpyx.models.parameters import ParameterVector
+from gpyx.models.parameters import ParameterVector, frozen
+from gpyx.rvm.prior import ARDPrior
 
 MAX_STANDARD_ERRORS = 200
 """The most parameters whose Hessian `fit` computes: it takes two gradients for each."""
@@ -100,7 +101,7 @@ class Optimizer:
         """`maximize`, and again whenever a gpyx kernel finds that its cached structure has gone stale."""
         # The early rounds are short, since the metric changes most at first.
         for max_steps in (10, 20, 40, None, None):
-            with _holding_plans(self.model) as kernels:
+            with holding_plans(self.model) as kernels:
                 value, converged = self.maximize(tolerance=tolerance, max_steps=max_steps)
             is_stale = any(kernel.is_stale() for kernel in kernels)
             if (converged or not max_steps) and not is_stale:
@@ -128,7 +129,7 @@ class Optimizer:
         if len(centre) > MAX_STANDARD_ERRORS:
             raise ValueError(
                 f"Standard errors are limited to {MAX_STANDARD_ERRORS} parameters; the model has "
-                f"{len(centre)}. It is fitted: freeze some of them and ask again."
+                f"{len(centre)}. Freeze some of them, or ask for none. A fit is not lost."
             )
 
         def gradient_at(position: np.ndarray) -> np.ndarray:
@@ -189,10 +190,17 @@ def fit(
             result = model.fit_with(optimizer)
         else:
             result = optimizer.result(optimizer.maximize_with_refreshes()[1])
-        if standard_errors:
-            with _holding_plans(model):
-                result = replace(result, standard_errors=optimizer.standard_errors())
-    return result
+    return replace(result, standard_errors=find_standard_errors(model)) if standard_errors else result
+
+
+def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
+    """Those of the trainable parameters at their current values. An RVM's precisions count as known."""
+    priors = [module for module in model.modules() if isinstance(module, ARDPrior)]
+    with _training_in_float64(model), torch.enable_grad(), each_warning_once(), frozen(*priors):
+        for kernel in _approximations(model):
+            kernel.eval()
+        with holding_plans(model):
+            return Optimizer(model, tqdm(disable=True), tolerance=0, max_steps=0).standard_errors()
 
 
 @contextmanager
@@ -206,7 +214,7 @@ def _training_in_float64(model: ExactGP) -> Iterator[None]:
 
 
 @contextmanager
-def _holding_plans(model: ExactGP) -> Iterator[list[ApproximationKernel]]:
+def holding_plans(model: ExactGP) -> Iterator[list[ApproximationKernel]]:
     """A line search needs a smooth objective, so neighbours must not change under it."""
     kernels = _approximations(model)
     with ExitStack() as stack:

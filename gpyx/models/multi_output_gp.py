@@ -15,8 +15,8 @@ from gpyx.core.checks import require_finite
 from gpyx.core.structure import output_indices
 from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.means import BasisMean
-from gpyx.models.base import ReadyModel, _checked_variances, default_kernel
-from gpyx.models.data import TrainingData, _as_floats, as_inputs, new_inputs, training_data
+from gpyx.models.base import ReadyModel, checked_variances, default_kernel
+from gpyx.models.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
 from gpyx.models.output_mean import MultiOutputMean
 from gpyx.models.prediction import Prediction
 from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
@@ -116,20 +116,25 @@ class MultiOutputGP(ReadyModel):
         rows = _with_all_outputs(self.train_inputs[0][:1, :-1], self.num_outputs)
         return self.covar_module.base_kernel(rows).to_dense().detach()
 
-    def predict(self, x: Any, *, noise: Any = True, output: int | None = None) -> Prediction:
+    def predict(
+        self, x: Any, *, noise: Any = True, joint: bool = True, output: int | None = None
+    ) -> Prediction:
         """Predict at the locations `x`, with the uncertainty of `beta`. Puts the model in eval mode.
 
         Args:
             x: `(t, d)`, in any form that the constructor takes.
             noise: True for new observations, False for the latent functions, or variances: one, or `(q,)`.
+            joint: As for `VecchiaGP`.
             output: The one output to predict, which gives shapes `(t,)`. By default all, jointly: `(t, q)`.
         """
         x, q = new_inputs(x, self.train_inputs[0][:, :-1], self.feature_names), self.num_outputs
         if output is None:
-            return MultiOutputPrediction(super().predict(_with_all_outputs(x, q), noise=noise), q)
+            return MultiOutputPrediction(
+                super().predict(_with_all_outputs(x, q), noise=noise, joint=joint), q
+            )
         if output not in range(q):
             raise ValueError(f"output is a column of y, from 0 to {q - 1}; got {output!r}.")
-        return super().predict(torch.cat([x, x.new_full((len(x), 1), output)], -1), noise=noise)
+        return super().predict(torch.cat([x, x.new_full((len(x), 1), output)], -1), noise=noise, joint=joint)
 
     def warm_start_sizes(self) -> list[int]:
         # A subset with few rows of some output would send that output's variances towards zero.
@@ -142,10 +147,10 @@ class MultiOutputGP(ReadyModel):
         return self.train_inputs[0][:, -1].long()
 
     def _per_output(self, noise: Any) -> Tensor:
-        variances = _as_floats(noise if np.ndim(noise) else [float(noise)], "noise").to(self.train_targets)
+        variances = as_floats(noise if np.ndim(noise) else [float(noise)], "noise").to(self.train_targets)
         if variances.shape not in ((1,), (self.num_outputs,)):
             raise ValueError(f"noise needs one variance, or one for each of {self.num_outputs} outputs.")
-        return _checked_variances(variances).expand(self.num_outputs)
+        return checked_variances(variances).expand(self.num_outputs)
 
     def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
         return (self.noise if noise is True else self._per_output(noise))[x[:, -1].long()]
@@ -168,7 +173,7 @@ class MultiOutputGP(ReadyModel):
 def _observations(x: Any, y: Any) -> tuple[TrainingData, int]:
     """One row for each observed entry of `y`, and the number of outputs."""
     locations = as_inputs(x).detach()
-    targets = _as_floats(y, "y").detach().to(locations.device)
+    targets = as_floats(y, "y").detach().to(locations.device)
     if targets.dim() != 2 or len(targets) != len(locations) or not targets.shape[1]:
         raise ValueError(
             f"y has shape {tuple(targets.shape)}; it needs {len(locations)} rows and a column for each "

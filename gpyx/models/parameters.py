@@ -1,10 +1,16 @@
 """A model's trainable parameters as one vector whose steps do not depend on the data's units."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from gpytorch.constraints import GreaterThan, Interval
+from gpytorch.means import Mean
 from torch import Tensor
 from torch.nn import Module, Parameter
+
+from gpyx.core.structure import OutputKernel
 
 
 class ParameterVector:
@@ -81,6 +87,31 @@ class ParameterVector:
             name: part.to(raw).view_as(raw)
             for (name, raw), part in zip(self.parameters.items(), parts, strict=True)
         }
+
+
+@torch.no_grad()
+def constrained_value(model: Module, name: str) -> tuple[str, Tensor]:
+    """What the parameter at this path stands for: its name without `raw_`, and a copy of its value."""
+    owner, _, leaf = name.rpartition(".")
+    module, raw = model.get_submodule(owner), model.get_parameter(name)
+    if (constraint := getattr(module, f"{leaf}_constraint", None)) is not None:
+        return name.replace("raw_", ""), constraint.transform(raw).detach().clone()
+    if isinstance(module, OutputKernel | Mean) and hasattr(module, leaf.removeprefix("raw_")):
+        return name.replace("raw_", ""), getattr(module, leaf.removeprefix("raw_")).detach().clone()
+    return name, raw.clone()
+
+
+@contextmanager
+def frozen(*modules: Module) -> Iterator[None]:
+    """Keep these modules' parameters out of any vector that is made meanwhile."""
+    parameters = [part for module in modules for part in module.parameters() if part.requires_grad]
+    try:
+        for parameter in parameters:
+            parameter.requires_grad_(False)
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
 
 
 def _flatten(tensors: list[Tensor]) -> np.ndarray:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.core.operator import inv_gram_logdet
-from gpyx.core.structure import OutputKernel, output_indices
+from gpyx.core.structure import output_indices
 from gpyx.means import find_basis_mean, orthonormalizer
 from gpyx.mlls import ProfiledMarginalLogLikelihood
 from gpyx.models.base import ReadyModel
-from gpyx.models.parameters import ParameterVector
+from gpyx.models.parameters import ParameterVector, constrained_value
 from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
 
 LOG_SPREAD = 3.0
@@ -75,22 +75,9 @@ class PosteriorDensity(ParameterVector):
             )
         return total
 
-    @torch.no_grad()
     def values(self) -> dict[str, Tensor]:
         """Copies of the constrained values, named without `raw_`."""
-        result = {}
-        for name, raw in self.parameters.items():
-            owner, _, leaf = name.rpartition(".")
-            module = self._model.get_submodule(owner)
-            if self._constraints[name] is not None:
-                result[name.replace("raw_", "")] = (
-                    getattr(module, f"{leaf}_constraint").transform(raw).clone()
-                )
-            elif isinstance(module, OutputKernel | Mean) and hasattr(module, leaf.removeprefix("raw_")):
-                result[name.replace("raw_", "")] = getattr(module, leaf.removeprefix("raw_")).clone()
-            else:
-                result[name] = raw.clone()
-        return result
+        return dict(constrained_value(self._model, name) for name in self.parameters)
 
     def _log_marginal_likelihood(self) -> Tensor:
         model, inputs, mean = self._model, self._model.train_inputs, find_basis_mean(self._model)

@@ -1,13 +1,19 @@
 """What `predict` returns."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from math import pi, sqrt
 from statistics import NormalDist
+from typing import Any
 
 import torch
+from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.families import Family
+from gpyx.core.families import Bernoulli, Family
+from gpyx.vecchia.latent.likelihood import LaplaceMarginal
 
 _INTERVAL_DRAWS = 4000
 
@@ -19,6 +25,8 @@ class Prediction:
         mean: `(t,)`.
         covariances: Of independent parts that add up, such as the process, the trend and the noise.
     """
+
+    is_normal = True
 
     def __init__(self, mean: Tensor, covariances: list[LinearOperator]) -> None:
         self.mean = mean
@@ -34,9 +42,16 @@ class Prediction:
         half_width = NormalDist().inv_cdf(1 - tail_probability(level)) * self.variance.sqrt()
         return self.mean - half_width, self.mean + half_width
 
+    def log_density(self, y: Tensor) -> Tensor:
+        """Of each row's own distribution at `y`, `(t,)`."""
+        return torch.distributions.Normal(self.mean, self.variance.sqrt(), validate_args=False).log_prob(y)
+
     def sample(self, n: int = 1) -> Tensor:
         """Joint draws, `(n, t)`, from torch's global generator."""
-        return sum((part.zero_mean_mvn_samples(n) for part in self._covariances), self.mean.expand(n, -1))
+        return sum(
+            (part.zero_mean_mvn_samples(n) for part in self._covariances),
+            self.mean.expand(n, *self.mean.shape),
+        )
 
 
 class ResponsePrediction:
@@ -49,6 +64,7 @@ class ResponsePrediction:
     def __init__(self, latent: Prediction, family: Family) -> None:
         self.latent, self._family = latent, family
         self.mean = family.predictive_mean(latent.mean, latent.variance)
+        self.is_binary = isinstance(family, Bernoulli)
 
     @cached_property
     def variance(self) -> Tensor:
@@ -62,11 +78,7 @@ class ResponsePrediction:
             (torch.arange(_INTERVAL_DRAWS, device=mean.device) + 0.5).to(mean) / _INTERVAL_DRAWS
         )
         ends = []
-        with torch.random.fork_rng([] if mean.is_cpu else [mean.device]):
-            generator = (
-                torch.default_generator if mean.is_cpu else torch.cuda.default_generators[mean.device.index]
-            )
-            generator.manual_seed(0)
+        with seeded(mean.device):
             for centre, sd in zip(mean.split(500), self.latent.variance.sqrt().split(500), strict=True):
                 draws = self._family.distribution(centre.unsqueeze(-1) + sd.unsqueeze(-1) * strata).sample()
                 ends.append(
@@ -75,8 +87,44 @@ class ResponsePrediction:
         lower, upper = torch.cat(ends, 1)
         return lower, upper
 
+    def log_density(self, y: Tensor) -> Tensor:
+        """By the trapezoidal rule, which resolves a likelihood up to 50 times narrower than the latent."""
+        grid = torch.linspace(-8, 8, 801, dtype=y.dtype, device=y.device)
+        log_weights, parts = (-grid.square() / 2).log_softmax(0), []
+        for chunk in torch.stack([y, self.latent.mean, self.latent.variance.sqrt()]).split(2000, 1):
+            value, centre, sd = chunk.unsqueeze(-1)
+            parts.append((self._family.log_density(value, centre + sd * grid) + log_weights).logsumexp(-1))
+        return torch.cat(parts)
+
     def sample(self, n: int = 1) -> Tensor:
         return self._family.distribution(self.latent.sample(n)).sample()
+
+
+def as_prediction(source: Any) -> Any:
+    """What a likelihood or a model of GPyTorch returns, as a prediction. A prediction stays as it is."""
+    if isinstance(source, LaplaceMarginal):
+        latent = Prediction(source.moments()[0], [source.latent.lazy_covariance_matrix])
+        return ResponsePrediction(latent, source.family)
+    if isinstance(source, MultivariateNormal):
+        if len(source.event_shape) > 1:
+            raise TypeError("The distribution has several tasks. Select one, as in distribution[..., 0].")
+        return Prediction(source.mean, [source.lazy_covariance_matrix])
+    return source
+
+
+def normal_crps(errors: Tensor, deviations: Tensor) -> Tensor:
+    """The continuous ranked probability score of normal forecasts."""
+    z = errors / deviations.clamp_min(torch.finfo(errors.dtype).tiny)
+    return errors * torch.erf(z / sqrt(2)) + deviations * (sqrt(2) * (-z.square() / 2).exp() - 1) / sqrt(pi)
+
+
+@contextmanager
+def seeded(device: torch.device) -> Iterator[None]:
+    """Draw the same numbers on every call, and leave the user's stream as it was."""
+    is_cpu = device.type == "cpu"
+    with torch.random.fork_rng([] if is_cpu else [device]):
+        (torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]).manual_seed(0)
+        yield
 
 
 def tail_probability(level: float) -> float:

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
-from gpyx.models.base import ReadyModel, _are_equal
+from gpyx.models.base import ReadyModel
 from gpyx.models.data import encode_labels, new_inputs, training_data
 from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.prediction import Prediction
 from gpyx.models.rvm_fitting import Limits, Recipe
 from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.models.summary import Estimate, Summary, estimates
 from gpyx.rvm.classifier import ClassPosterior, class_posterior
 from gpyx.rvm.design import MAX_ENTRIES
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
@@ -41,6 +42,10 @@ class ClassPrediction:
     """
 
     mean: Tensor
+
+    @property
+    def is_binary(self) -> bool:
+        return self.mean.dim() == 1
 
     @property
     def variance(self) -> Tensor:
@@ -120,7 +125,6 @@ class RVM(ReadyModel):
         is_center = data.is_kept if centers is None and kernel != "design" else None
         numbers = torch.arange(len(covar_module.centers), device=data.x.device)
         self.register_buffer("center_numbers", numbers if is_center is None else is_center.nonzero()[:, 0])
-        self._posterior_cache: tuple[list[Tensor], WeightPosterior | ClassPosterior] | None = None
 
     @property
     def relevance_index(self) -> Tensor:
@@ -150,16 +154,17 @@ class RVM(ReadyModel):
 
     def forward(self, x: Tensor) -> MultivariateNormal:
         if self.classes is not None:
-            raise ValueError("A classifier has no Gaussian marginal likelihood. Use fit and predict.")
+            raise ValueError(
+                "A classifier has no Gaussian marginal likelihood, and so no standard errors. "
+                "Use fit and predict."
+            )
         return super().forward(x)
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         """The recipe that `fit` follows: learn the kernel, then search among all the candidates."""
         self._centre_mean()
         limits = Limits(self.max_vectors or DEFAULT_MAX_VECTORS, self.max_candidates, self.max_entries)
-        objective = optimizer.objective if self.classes is None else _refuse_standard_errors
         result = Recipe(self, self._observations(), limits, optimizer).run(learn_kernel=self.learn_kernel)
-        optimizer.objective = objective
         if self.max_vectors is None and len(self.covar_module.prior.index) > 0.97 * DEFAULT_MAX_VECTORS:
             message = f"The fit is limited to {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for more."
             warnings.warn(message, stacklevel=3)
@@ -182,6 +187,24 @@ class RVM(ReadyModel):
             means, covariance = posterior.predict(x)
             added_noise = DiagLinearOperator(self._new_noise(x, noise))
             return Prediction(self.mean_module.constant + means[:, 0], [covariance, added_noise])
+
+    def summary(self, *, standard_errors: bool = True) -> Summary:
+        """The kernel, the noise and the weights. Their errors take the precisions `alpha` as known."""
+        result = super().summary(standard_errors=standard_errors and self.classes is None)
+        result.title += f", with {len(self.relevance_index)} relevance vectors"
+        if self.classes is not None:
+            del result["noise"]
+        return result
+
+    @torch.no_grad()
+    def _linear_estimates(self) -> dict[str, Estimate]:
+        prior = self.covar_module.prior
+        errors = torch.zeros_like(prior.log_alpha)
+        errors[prior.index] = torch.linalg.vector_norm(self._posterior().root, dim=-1).to(errors)
+        labels = [*self.relevance_index.tolist(), "bias"][: len(self.weights)]
+        if self.classes is not None and self._num_functions > 1:
+            labels = [f"{label}, {name}" for label in labels for name in self.classes]
+        return estimates("weight", self.weights, self._per_vector(errors), labels)
 
     @property
     def _relevant(self) -> Tensor:
@@ -218,26 +241,15 @@ class RVM(ReadyModel):
     @torch.no_grad()
     def _posterior(self) -> WeightPosterior | ClassPosterior:
         """Rebuilt when anything that it rests on has changed."""
-        state = [
-            *self.train_inputs,
-            self.train_targets,
-            self.likelihood.noise,
-            *self.parameters(),
-            *self.buffers(),
-        ]
-        if self._posterior_cache is None or not _are_equal(self._posterior_cache[0], state):
-            kernel, data = self.covar_module, self._observations()
-            posterior: Any
-            if self.classes is None:
-                noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
-                posterior = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
-            else:
-                posterior = class_posterior(kernel, data)
-            self._posterior_cache = [tensor.clone() for tensor in state], posterior
-        return self._posterior_cache[1]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_posterior_cache": None}
+        def build() -> Any:
+            kernel, data = self.covar_module, self._observations()
+            if self.classes is not None:
+                return class_posterior(kernel, data)
+            noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
+            return kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
+
+        return self._predictor.get(self._state, build)
 
 
 def _covar_module(
@@ -255,7 +267,3 @@ def _covar_module(
     if result.batch_shape:
         raise ValueError("The kernel has a batch shape. Build a model for each.")
     return result
-
-
-def _refuse_standard_errors() -> NoReturn:
-    raise ValueError("A relevance vector classifier has no standard errors. The model is fitted.")

@@ -4,8 +4,7 @@ The evidence alone would choose a narrow kernel, a column for every row and no n
 from a model with one shared precision, and a later change must pay for the vectors that it adds.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, log
@@ -18,7 +17,7 @@ from torch import Tensor
 
 from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.lbfgs import Curvature
-from gpyx.models.parameters import ParameterVector
+from gpyx.models.parameters import ParameterVector, frozen
 from gpyx.models.starting_values import start_kernel, start_parameter
 from gpyx.rvm.evidence import ActiveSet
 from gpyx.rvm.kernel import shuffled
@@ -245,7 +244,7 @@ class Recipe:
             lambda: (evidence() + self._log_prior()) / num_rows,
             Curvature(),
         )
-        with _frozen(self._kernel.prior, self._model.likelihood):
+        with frozen(self._kernel.prior, self._model.likelihood):
             return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
 
 
@@ -269,15 +268,3 @@ def _widen(kernel: Kernel, factor: float) -> None:
     for part in kernel.modules():
         if isinstance(part, Kernel) and part.has_lengthscale and not isinstance(part, PeriodicKernel):
             start_parameter(part, "lengthscale", factor * part.lengthscale, overwrite=True)
-
-
-@contextmanager
-def _frozen(*modules: torch.nn.Module) -> Iterator[None]:
-    parameters = [part for module in modules for part in module.parameters() if part.requires_grad]
-    try:
-        for parameter in parameters:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(True)

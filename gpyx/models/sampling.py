@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from gpyx.core.notices import each_warning_once
 from gpyx.models.draws import PosteriorDraws
-from gpyx.models.fitting import Optimizer, _holding_plans
+from gpyx.models.fitting import Optimizer, holding_plans
 from gpyx.models.posterior_density import PosteriorDensity
 from gpyx.rvm.prior import ARDPrior
 from gpyx.vecchia.graphs import checked_count
@@ -78,7 +78,7 @@ def sample_posterior(
         optimizer = Optimizer(copy, tqdm(disable=True), tolerance=0.01, max_steps=500)
         optimizer.objective = lambda: density() / len(copy.train_targets)
         optimizer.maximize_with_refreshes()
-        with _holding_plans(copy):
+        with holding_plans(copy):
             potential, chains, num_divergences = _Potential(density), [], 0
             for _ in range(num_chains):
                 chain = MCMC(

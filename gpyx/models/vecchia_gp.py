@@ -125,7 +125,7 @@ class LaplaceVecchiaGP(VecchiaGP):
     def noise(self) -> NoReturn:
         raise AttributeError("Only Gaussian observations have a noise variance.")
 
-    def predict(self, x: Any, *, noise: Any = True, exposure: Any = None) -> Any:
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True, exposure: Any = None) -> Any:
         """Predict new observations, or with `noise=False` the latent function on the scale of the link.
 
         Args:
@@ -133,7 +133,7 @@ class LaplaceVecchiaGP(VecchiaGP):
         """
         if not isinstance(noise, bool):
             raise TypeError("Non-Gaussian observations have no noise variance, so noise is True or False.")
-        latent = super().predict(x, noise=False)
+        latent = super().predict(x, noise=False, joint=joint)
         if np.ndim(exposure):
             exposure = as_vector(exposure, "exposure", len(latent.mean))
         latent.mean = latent.mean + self.likelihood.offset(exposure, latent.mean)

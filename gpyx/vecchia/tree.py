@@ -67,12 +67,12 @@ def build_tree(points: np.ndarray, leaf_size: int = LEAF_SIZE) -> Tree:
         keys = nodes[np.ptp(sample, axis=0).argmax(-1), np.arange(1 << level)]
         moves = (keys.argpartition(size // 2) + np.arange(0, total, size)[:, None]).ravel()
         columns, members = columns.take(moves, 1), members.take(moves)
-    members = np.where(members < n, members, -1).reshape(1 << depth, -1)
+    table = np.where(members < n, members, -1).reshape(1 << depth, -1)
     leaves = columns.reshape(d, 1 << depth, -1).transpose(1, 0, 2)
-    padding = (0, leaf_size - members.shape[1])
+    padding = (0, leaf_size - table.shape[1])
     corners = _reduce_upwards(leaves.min(-1), np.minimum), _reduce_upwards(leaves.max(-1), np.maximum)
     return Tree(
-        np.pad(members, ((0, 0), padding), constant_values=-1),
+        np.pad(table, ((0, 0), padding), constant_values=-1),
         np.ascontiguousarray(np.pad(leaves, ((0, 0), (0, 0), padding))),
         np.ascontiguousarray(np.stack(corners, 1)),
     )

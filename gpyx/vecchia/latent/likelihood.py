@@ -125,28 +125,37 @@ class LaplaceMarginal:
     """The observations, given a normal distribution of the latent function."""
 
     def __init__(self, likelihood: LaplaceLikelihood, latent: MultivariateNormal, exposure: Any) -> None:
-        self._likelihood, self._latent, self._exposure = likelihood, latent, exposure
+        self._likelihood, self.latent, self._exposure = likelihood, latent, exposure
+
+    @property
+    def family(self) -> Family:
+        return self._likelihood.family
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The mean, with the exposure, and the variance on the scale of the link."""
+        mean = self.latent.mean
+        return mean + self._likelihood.offset(self._exposure, mean), self.latent.variance
 
     @property
     def mean(self) -> Tensor:
-        return self._likelihood.family.predictive_mean(*self._moments())
+        return self.family.predictive_mean(*self.moments())
 
     @property
     def variance(self) -> Tensor:
-        return self._likelihood.family.predictive_variance(*self._moments())
+        return self.family.predictive_variance(*self.moments())
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
         return self._likelihood(
-            self._latent.sample(torch.Size(sample_shape)), exposure=self._exposure
+            self.latent.sample(torch.Size(sample_shape)), exposure=self._exposure
         ).sample()
 
     def log_prob(self, target: Tensor) -> Tensor:
         """Laplace's approximation, for a prior at the training inputs. Cost: a few Gaussian likelihoods."""
-        return self.solve(target, self._latent.mean)["log_likelihood"]
+        return self.solve(target, self.latent.mean)["log_likelihood"]
 
     def profiled_log_prob(self, target: Tensor, mean: BasisMean) -> Tensor:
         columns, old_mean = mean.latest_design(target.shape[-1])
-        result = self.solve(target, self._latent.mean - old_mean, columns)
+        result = self.solve(target, self.latent.mean - old_mean, columns)
         mean.coefficients, mean.coefficient_covariance = (
             result["beta"].detach(),
             result["beta_covariance"].detach(),
@@ -155,7 +164,7 @@ class LaplaceMarginal:
 
     def solve(self, y: Tensor, mean: Tensor, columns: Tensor | None = None) -> dict[str, Tensor]:
         """Find each member's mode. Returns fields of `laplace.Working`, batched, in the caller's order."""
-        likelihood, prior = self._likelihood, self._latent.lazy_covariance_matrix.evaluate_kernel()
+        likelihood, prior = self._likelihood, self.latent.lazy_covariance_matrix.evaluate_kernel()
         if not isinstance(prior, DeferredLinearOperator) or not hasattr(prior.kernel, "latent_priors"):
             raise ValueError(
                 "log_prob needs an ExactGP in train mode, whose outermost kernel is a VecchiaKernel."
@@ -195,10 +204,6 @@ class LaplaceMarginal:
                 }
             )
         return {key: members.stack([result[key] for result in results]).to(mean) for key in results[0]}
-
-    def _moments(self) -> tuple[Tensor, Tensor]:
-        mean = self._latent.mean
-        return mean + self._likelihood.offset(self._exposure, mean), self._latent.variance
 
 
 class LaplaceStrategy(PredictionStrategy):

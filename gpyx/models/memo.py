@@ -1,0 +1,33 @@
+"""A cached result that notices when the tensors behind it have changed."""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+class Memo(Generic[Result]):
+    """Compares values, since writes to `.data` leave no other trace. Copies and pickles start empty."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[list[Tensor], Result] | None = None
+
+    def get(self, state: Callable[[], list[Tensor]], build: Callable[[], Result]) -> Result:
+        """The last result of `build`, or a new one if `state` differs from what that call left."""
+        if self._kept is None or not _are_equal(self._kept[0], state()):
+            result = build()
+            self._kept = [tensor.detach().clone() for tensor in state()], result
+        return self._kept[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_kept": None}
+
+
+def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(
+        a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        for a, b in zip(first, second, strict=True)
+    )

@@ -1,0 +1,88 @@
+"""A fitted model's parameters as a table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import isnan, nan
+from typing import NamedTuple
+
+import numpy as np
+from gpytorch.kernels import Kernel, ScaleKernel
+from gpytorch.means import Mean
+from torch import Tensor
+from torch.nn import Module
+
+from gpyx.core.structure import MappedKernel
+from gpyx.models.parameters import constrained_value
+from gpyx.rvm.prior import ARDPrior
+
+_WRAPPERS = {"covar_module", "base_kernel", "likelihood", "noise_covar"}
+
+
+class Estimate(NamedTuple):
+    """In the data's units. The error is NaN where there is none, and infinite where the data say nothing."""
+
+    value: float
+    standard_error: float
+
+
+class Summary(dict[str, Estimate]):
+    """Estimates by name. It prints as a table, and `DataFrame.from_dict(summary, "index")` takes it."""
+
+    title = ""
+
+    def __repr__(self) -> str:
+        width = max(map(len, ["parameter", *self]))
+        lines = [self.title, f"{'parameter':{width}}  {'value':>12}  {'std. error':>12}"]
+        for name, (value, error) in self.items():
+            lines.append(
+                f"{name:{width}}  {value:12.5g}  {'' if isnan(error) else f'{error:12.2g}'}".rstrip()
+            )
+        return "\n".join(lines)
+
+
+def estimates(
+    name: str, values: Tensor, errors: Tensor | None = None, labels: Sequence[object] | None = None
+) -> dict[str, Estimate]:
+    """One for each entry of `values`. `labels` replace the indices, if they are distinct and fit."""
+    if labels is None or not len(set(map(str, labels))) == len(labels) == values.numel():
+        labels = [", ".join(map(str, index)) for index in np.ndindex(*values.squeeze().shape)]
+    deviations = [nan] * values.numel() if errors is None else errors.flatten().tolist()
+    return {
+        name if label == "" else f"{name}[{label}]": Estimate(value, error)
+        for label, value, error in zip(labels, values.flatten().tolist(), deviations, strict=True)
+    }
+
+
+def hyperparameter_estimates(
+    model: Module, errors: dict[str, Tensor], columns: Sequence[object] | None
+) -> dict[str, Estimate]:
+    """Those of the kernel and the likelihood, under the shortest names that tell them apart."""
+    values = dict(
+        constrained_value(model, name)
+        for name, _ in model.named_parameters()
+        if not isinstance(model.get_submodule(name.rpartition(".")[0]), ARDPrior | Mean)
+    )
+    short = {path: ".".join(part for part in path.split(".") if part not in _WRAPPERS) for path in values}
+    uses, result = Counter(short.values()), dict[str, Estimate]()
+    for path, value in values.items():
+        name = short[path] if uses[short[path]] == 1 else path
+        labels = _columns_seen(model, path, columns) if path.endswith(".lengthscale") else None
+        result |= estimates(name, value, errors.get(path), labels)
+    return result
+
+
+def _columns_seen(model: Module, path: str, columns: Sequence[object] | None) -> Sequence[object] | None:
+    """The columns that reach the kernel which owns this parameter, if they reach it unmixed."""
+    module, parent = model, None
+    for part in path.split(".")[:-1]:
+        module, parent = module.get_submodule(part), module
+        if columns is None or isinstance(module, MappedKernel):
+            return None
+        # A ScaleKernel has taken over the `active_dims` of its base kernel.
+        if (
+            isinstance(module, Kernel)
+            and module.active_dims is not None
+            and not isinstance(parent, ScaleKernel)
+        ):
+            columns = [columns[index] for index in module.active_dims.tolist()]
+    return columns

@@ -1,0 +1,184 @@
+"""scikit-learn estimators over the ready-made models. A fitted one holds its model as `model_`."""
+
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.preprocessing import LabelEncoder
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gpyx.models.base import ReadyModel
+from gpyx.models.fic_gp import FICGP
+from gpyx.models.fitting import fit
+from gpyx.models.rvm import RVM
+from gpyx.models.vecchia_gp import VecchiaGP
+
+__all__ = ["FICRegressor", "RVMClassifier", "RVMRegressor", "VecchiaClassifier", "VecchiaRegressor"]
+
+ROWS_PER_PREDICTION = 100_000
+"""Longer inputs are predicted in parts, which bounds the memory."""
+
+
+class _Estimator(BaseEstimator):
+    """Its parameters are arguments of `_model`, apart from `options`, which holds any further ones."""
+
+    _model: ClassVar[Callable[..., ReadyModel]]
+    _predict_options: ClassVar[dict[str, Any]] = {}
+
+    def _fit(self, x: np.ndarray, y: np.ndarray, **fixed: Any) -> Self:
+        # Fitting changes a kernel in place, and an estimator's parameters must stay as they were given.
+        arguments = deepcopy(self.get_params(deep=False))
+        options = arguments.pop("options") or {}
+        model = type(self)._model(x, y, **arguments, **options, **fixed)
+        model.feature_names = list(getattr(self, "feature_names_in_", [])) or None
+        result = fit(model, progress=False)
+        if not result.converged:
+            message = f"The fit stopped after {result.num_steps} steps without converging."
+            warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        self.model_, self.log_marginal_likelihood_value_ = model, result.log_likelihood
+        return self
+
+    def _predicted(self, x: Any, *fields: str, **options: Any) -> list[np.ndarray]:
+        """These attributes of the prediction, in which no row depends on the others."""
+        check_is_fitted(self)
+        x, parts = validate_data(self, x, dtype=np.float64, reset=False), []
+        for start in range(0, len(x), ROWS_PER_PREDICTION):
+            rows = x[start : start + ROWS_PER_PREDICTION]
+            prediction = self.model_.predict(rows, **self._predict_options, **options)
+            parts.append([getattr(prediction, field) for field in fields])
+        return [torch.cat(column).numpy(force=True) for column in zip(*parts, strict=True)]
+
+
+class _Regressor(RegressorMixin, _Estimator):
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling."""
+        return self._fit(*validate_data(self, X, y, dtype=np.float64, y_numeric=True))
+
+    def predict(self, X: Any, return_std: bool = False, *, noise: bool | float = True) -> Any:
+        """The means, `(t,)`, and with `return_std` the standard deviations too.
+
+        Args:
+            noise: True for those of new observations, False for the latent function's, or a noise variance.
+        """
+        if not return_std:
+            return self._predicted(X, "mean", noise=False)[0]
+        mean, variance = self._predicted(X, "mean", "variance", noise=noise)
+        return mean, np.sqrt(variance)
+
+
+class _Classifier(ClassifierMixin, _Estimator):
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to `X`, `(n, d)`, and labels `y`, `(n,)`."""
+        x, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        encoder = LabelEncoder().fit(y)
+        count = len(encoder.classes_)
+        if count < 2:
+            raise ValueError(f"y holds one class, {encoder.classes_[0]}. Classification needs two or more.")
+        if count > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
+            raise ValueError(
+                f"Only binary classification is supported, and y holds {count} classes. "
+                "Wrap the estimator in OneVsRestClassifier, or use RVMClassifier."
+            )
+        self._fit(x, encoder.transform(y), likelihood="bernoulli" if count == 2 else "categorical")
+        self.classes_ = encoder.classes_
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`, `(t, classes)`, averaged over the latent uncertainty."""
+        (mean,) = self._predicted(X, "mean")
+        return mean if mean.ndim == 2 else np.stack([1 - mean, mean], -1)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable labels, `(t,)`."""
+        best = self.predict_proba(X).argmax(-1)
+        return self.classes_[best]
+
+
+class _Vecchia(_Estimator):
+    _model = VecchiaGP
+    _predict_options: ClassVar[dict[str, Any]] = {"joint": False}
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        num_neighbors: int = 30,
+        basis: Any = "constant",
+        ordering: str = "maximin",
+        neighbors: str = "nearest",
+        variant: str = "response",
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.kernel, self.num_neighbors, self.basis = kernel, num_neighbors, basis
+        self.ordering, self.neighbors, self.variant, self.options = ordering, neighbors, variant, options
+
+
+class VecchiaRegressor(_Regressor, _Vecchia):
+    """`VecchiaGP` as a regressor. `options` holds any further arguments of it, such as `noise`."""
+
+
+class VecchiaClassifier(_Classifier, _Vecchia):
+    """`VecchiaGP(likelihood="bernoulli")` as a binary classifier. `options` holds any further arguments."""
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        return tags
+
+
+class FICRegressor(_Regressor):
+    """`FICGP` as a regressor. `options` holds any further arguments of it, such as `noise`."""
+
+    _model = FICGP
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        num_inducing: int = 500,
+        basis: Any = "constant",
+        active_set: Any = "auto",
+        learn_inducing_points: bool = False,
+        approximation: str = "fic",
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.kernel, self.num_inducing, self.basis, self.active_set = kernel, num_inducing, basis, active_set
+        self.learn_inducing_points, self.approximation = learn_inducing_points, approximation
+        self.options = options
+
+
+class _RVM(_Estimator):
+    _model = RVM
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        bias: bool = True,
+        learn_kernel: bool = True,
+        max_vectors: int | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        self.kernel, self.bias, self.learn_kernel = kernel, bias, learn_kernel
+        self.max_vectors, self.options = max_vectors, options
+
+    @property
+    def relevance_(self) -> np.ndarray:
+        """The training rows that are relevance vectors."""
+        return self.model_.relevance_index.numpy(force=True)
+
+
+class RVMRegressor(_Regressor, _RVM):
+    """`RVM` as a regressor. `options` holds any further arguments of it, such as `noise`."""
+
+
+class RVMClassifier(_Classifier, _RVM):
+    """`RVM` as a classifier of two or more classes. `options` holds any further arguments of it."""

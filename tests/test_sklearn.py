@@ -1,0 +1,74 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from gpytorch.kernels import RBFKernel, ScaleKernel
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import gpyx
+import gpyx.sklearn
+from gpyx.sklearn import FICRegressor, RVMClassifier, RVMRegressor, VecchiaClassifier, VecchiaRegressor
+from tests.support import wave
+
+X, Y = (part.numpy() for part in wave(150))
+NEW_X, TRUTH = (part.numpy() for part in wave(60, noise=0, seed=1))
+REGRESSORS = [VecchiaRegressor(num_neighbors=10), FICRegressor(num_inducing=25), RVMRegressor()]
+CLASSIFIERS = [VecchiaClassifier(num_neighbors=10), RVMClassifier()]
+
+
+def frame(x):
+    return pd.DataFrame(x, columns=["east", "north"])
+
+
+# The checks fit noise-free and separable data, where jitter and slow convergence are expected.
+@pytest.mark.filterwarnings("ignore::linear_operator.utils.warnings.NumericalWarning")
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@parametrize_with_checks(REGRESSORS + CLASSIFIERS)
+def test_the_contract_of_scikit_learn(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("estimator", REGRESSORS, ids=repr)
+def test_a_regressor_with_frames_deviations_and_pickling(estimator, monkeypatch):
+    fitted = clone(estimator).fit(frame(X), pd.Series(Y))
+    mean, deviation = fitted.predict(frame(NEW_X), return_std=True)
+    assert np.std(mean - TRUTH) < 0.08 and 0.08 < np.median(deviation) < 0.14
+    latent = fitted.predict(frame(NEW_X), return_std=True, noise=False)[1]
+    np.testing.assert_allclose(deviation**2 - latent**2, fitted.model_.noise.item())
+    assert "lengthscale[north]" in fitted.model_.summary(standard_errors=False)
+    monkeypatch.setattr(gpyx.sklearn, "ROWS_PER_PREDICTION", 7)
+    again = pickle.loads(pickle.dumps(fitted)).predict(frame(NEW_X), return_std=True)
+    np.testing.assert_allclose(again, (mean, deviation), atol=1e-9)
+
+
+@pytest.mark.parametrize("estimator", CLASSIFIERS, ids=repr)
+def test_a_classifier_with_text_labels_in_a_pipeline(estimator):
+    labels, truth = (np.where(values > 0, "wet", "dry") for values in (Y, TRUTH))
+    pipeline = make_pipeline(StandardScaler(), clone(estimator)).fit(frame(X), pd.Series(labels))
+    assert pipeline.classes_.tolist() == ["dry", "wet"] and pipeline.score(frame(NEW_X), truth) > 0.8
+    probabilities = pipeline.predict_proba(frame(NEW_X))
+    np.testing.assert_allclose(probabilities.sum(1), 1)
+    np.testing.assert_allclose(pipeline.predict_proba(frame(NEW_X[3:4])), probabilities[3:4], atol=1e-9)
+
+
+def test_a_grid_search_prefers_enough_inducing_points():
+    search = GridSearchCV(FICRegressor(), {"num_inducing": [2, 30]}, cv=2).fit(X, Y)
+    assert search.best_params_ == {"num_inducing": 30}
+
+
+def test_the_given_kernel_is_left_alone_and_options_reach_the_model():
+    kernel = ScaleKernel(RBFKernel())
+    fitted = VecchiaRegressor(kernel, num_neighbors=10, options={"noise": 0.02}).fit(X, Y)
+    assert not any(parameter.any() for parameter in kernel.parameters())
+    assert fitted.model_.noise.item() == pytest.approx(0.02)
+
+
+def test_an_estimator_is_its_ready_made_model():
+    model, fitted = gpyx.RVM(X, Y), RVMRegressor().fit(X, Y)
+    assert fitted.log_marginal_likelihood_value_ == pytest.approx(gpyx.fit(model).log_likelihood)
+    assert fitted.relevance_.tolist() == model.relevance_index.tolist()
