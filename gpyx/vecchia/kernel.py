@@ -30,6 +30,10 @@ from gpyx.vecchia.posterior import ResponsePosterior, VecchiaStrategy
 from gpyx.vecchia.shards import ShardCache, sharded_inv_gram_logdet
 
 VARIANTS = ("response", "latent", "sgv")
+PREDICTIONS = ("nearest", "latent", "sgv", "response_first")
+
+_MAX_ENTRIES_TO_FILL = {1: 30_000_000, 2: 1_500_000, 3: 300_000, 4: 60_000}
+"""By dimension, the n m up to which the latent posterior's fill-in takes some seconds at most."""
 
 
 class VecchiaKernel(ApproximationKernel):
@@ -50,9 +54,10 @@ class VecchiaKernel(ApproximationKernel):
             positions, padded with -1.
         variant: What a row is conditioned on: its neighbours' observations (`"response"`), their latent
             values (`"latent"`), or as many latent values as cause no fill-in (`"sgv"`).
-        prediction: Condition test points on the `"nearest"` observations, or on the latent values of the
-            `"response_first"` posterior. By default the response variant does the former, and the others
-            use their own posterior of the latent values.
+        prediction: Condition test points on the `"nearest"` observations, or on the latent values under the
+            `"latent"`, `"sgv"` or `"response_first"` posterior. By default the response variant takes the
+            first, and the latent variant its own. SGV takes the latent one while its fill-in is cheap, and
+            otherwise the nearest observations, three times as many as usual.
         num_prediction_neighbors: The observations that a test point is conditioned on, by default about
             2 m. It also gets a third as many earlier test points.
         active_dims: The columns to pass to the base kernel.
@@ -76,7 +81,7 @@ class VecchiaKernel(ApproximationKernel):
         super().__init__(base_kernel, active_dims=active_dims)
         require_choice(variant, "variant", VARIANTS)
         if prediction is not None:
-            require_choice(prediction, "prediction", ["nearest", "response_first"])
+            require_choice(prediction, "prediction", PREDICTIONS)
         self.variant, self.prediction = variant, prediction
         self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         # Apart from `plans`, so that a rank that works alone for a while stays in step with the others.
@@ -147,16 +152,19 @@ class VecchiaKernel(ApproximationKernel):
         )
 
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        return self.posterior(
-            Batch(self.base_kernel, x, noise, scale), columns, self.prediction or self.variant
-        )
+        return self.posterior(Batch(self.base_kernel, x, noise, scale), columns, self.variant)
 
-    def posterior(self, batch: Batch, columns: Tensor, kind: str) -> Posterior:
-        """`condition` for a variant or a value of `prediction`."""
-        arguments = (batch, columns, self.num_prediction_neighbors)
+    def posterior(self, batch: Batch, columns: Tensor, variant: str) -> Posterior:
+        """`condition`, for a model that was trained as this variant."""
+        kind, count = self.prediction or variant, self.num_prediction_neighbors
+        # In gaps SGV's own posterior can have a hundred times the prior's variance, so it is no default.
+        if self.prediction is None and variant == "sgv":
+            kind = "latent" if self._is_cheap_to_fill(batch) else "nearest"
+            if kind == "nearest" and self._num_prediction_neighbors is None:
+                count = max(count, min(3 * count, 180))
         if kind in ("response", "nearest") or self._is_exact(batch):
-            return ResponsePosterior(*arguments)
-        return LatentPosterior(self._systems(batch, kind), *arguments)
+            return ResponsePosterior(batch, columns, count)
+        return LatentPosterior(self._systems(batch, kind), batch, columns, count)
 
     def prediction_strategy(
         self,
@@ -193,6 +201,15 @@ class VecchiaKernel(ApproximationKernel):
 
     def _plans_of(self, batch: Batch) -> list[Plan]:
         return self.plans.get(batch.kernels, batch.inputs, is_exact=not self.training)
+
+    def _is_cheap_to_fill(self, batch: Batch) -> bool:
+        kernel, x, *_ = next(iter(batch))
+        if (
+            len(x) * self.num_neighbors
+            <= _MAX_ENTRIES_TO_FILL[min(kernel.point_set(x).locations.shape[-1], 4)]
+        ):
+            return True
+        return not any(latent_plan(plan, "latent").has_fill for plan in self._plans_of(batch))
 
     def _is_exact(self, batch: Batch) -> bool:
         return self.num_neighbors >= batch.x.shape[-2] - 1 and isinstance(self.plans.rule.neighbors, str)

@@ -99,8 +99,7 @@ def test_posteriors_match_gpvecchia_on_its_own_test_sets(variant, key, backend):
     covariance = LatentCovariance.of(regression._replace(links=links[:1]), system, torch.float64)
     assert_near(covariance.diagonal(), case[f"{key}_test_var"], 1e-8)
 
-    options = {"prediction": variant} if key == "zy" else {"variant": variant}
-    at_data = gpvecchia_model(case, **options).eval()(case["x"])
+    at_data = gpvecchia_model(case, prediction=variant).eval()(case["x"])
     assert_near(at_data.mean, case[f"{key}_train_mean"], 1e-6)
     assert_near(at_data.variance, case[f"{key}_train_var"], 1e-6)
 
@@ -133,10 +132,8 @@ def test_predictions_are_consistent_and_near_the_exact_ones(options, backend, de
     model = StockGP(x, y, gpyx.VecchiaKernel(matern(), 25, **options), noise=0.01).eval()
     prediction, exact = model(new_x), StockGP(x, y, matern(), noise=0.01).eval()(new_x)
     covariance = prediction.covariance_matrix
-    # At low noise SGV's own posterior is far from the exact one; GPvecchia's values are its test.
-    if options != {"variant": "sgv"}:
-        assert_near(prediction.mean, exact.mean, 0.02)
-        assert_near(covariance, exact.covariance_matrix, 0.05)
+    assert_near(prediction.mean, exact.mean, 0.02)
+    assert_near(covariance, exact.covariance_matrix, 0.05)
     assert_near(model(new_x).variance, covariance.diagonal())
     slopes = [
         torch.autograd.grad(v.log().sum(), new_x)[0] for v in (model(new_x).variance, covariance.diagonal())
@@ -194,3 +191,16 @@ def test_too_much_fill_in_is_refused(monkeypatch):
     monkeypatch.setattr(fill_in, "MAX_FACTOR_ENTRIES", 1000)
     with pytest.raises(ValueError, match="sgv"):
         log_likelihood(StockGP(*wave(200), gpyx.VecchiaKernel(matern(), 10, variant="latent")))
+
+
+@pytest.mark.parametrize("entries", [0, 10**6])
+def test_sgv_predicts_a_gap_like_the_exact_gp_on_either_side_of_the_fill_limit(entries, monkeypatch):
+    monkeypatch.setitem(gpyx.vecchia.kernel._MAX_ENTRIES_TO_FILL, 2, entries)
+    x, y = wave(700, noise=0.3)
+    is_hidden = (x - 0.6).norm(dim=1) < 0.2
+    ours, exact = (
+        StockGP(x[~is_hidden], y[~is_hidden], kernel).eval()(x[is_hidden])
+        for kernel in (gpyx.VecchiaKernel(matern(), 20, variant="sgv"), matern())
+    )
+    assert_near(ours.variance, exact.variance, 0.1)
+    assert ((ours.mean - exact.mean).abs() < 0.5 * exact.stddev).all()

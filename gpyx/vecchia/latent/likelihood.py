@@ -112,6 +112,10 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
         return {**self.__dict__, "last_modes": {}}
 
 
+def _variant_of(kernel: Any) -> str:
+    return "latent" if kernel.variant == "latent" else "sgv"
+
+
 def _get_shape(likelihood: LaplaceLikelihood) -> Tensor:
     return likelihood.raw_shape_constraint.transform(likelihood.raw_shape)
 
@@ -178,7 +182,7 @@ class LaplaceMarginal:
         batch = Batch(prior.kernel.base_kernel, prior.x1, torch.ones_like(mean + y), prior.scale[..., 0, 0])
         columns = mean.new_empty(mean.shape[-1], 0) if columns is None else columns
         members, results = batch.members, []
-        priors = prior.kernel.latent_priors(batch, "latent" if prior.kernel.variant == "latent" else "sgv")
+        priors = prior.kernel.latent_priors(batch, _variant_of(prior.kernel))
         data = zip(
             members.unbind(y, 1),
             members.unbind(mean, 1),
@@ -224,14 +228,7 @@ class LaplaceStrategy(PredictionStrategy):
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
         kernel = self._kernel
-        batch, kind = Batch(kernel.base_kernel, x, noise, scale), kernel.prediction or kernel.variant
-        if kind == "response":
-            # SGV's posterior wins where more rows inform a point (about 1 / leverage) than its neighbours.
-            prior, weights = kernel.latent_priors(batch, "sgv")[0], 1 / next(iter(batch)).noise.detach()
-            variances, _ = prior.given_noise(1 / weights[prior.plan.rows]).factor.selected_inverse
-            leverage = (variances.to(weights) * weights[prior.plan.rows]).mean()
-            kind = "sgv" if leverage * kernel.num_prediction_neighbors < 2 else "nearest"
-        return kernel.posterior(batch, columns, kind)
+        return kernel.posterior(Batch(kernel.base_kernel, x, noise, scale), columns, _variant_of(kernel))
 
     def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("New rows move the mode of a non-Gaussian model. Add them with set_train_data.")
