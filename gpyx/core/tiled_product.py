@@ -1,4 +1,4 @@
-"""A one-thread float64 matrix product on AVX-512 registers, which can skip a triangle.
+"""A one-thread float64 matrix product on AVX-512 or AVX2 registers, which can skip a triangle.
 
 Torch's MKL uses half the register width on AMD processors, and offers no triangular product through torch.
 """
@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -15,9 +16,13 @@ from numba.extending import intrinsic
 FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
 """What may be skipped: nothing, the zeros of a triangular left factor, or the upper part of the result."""
 
-# A tile of 6 x 32 sums takes 24 of the 32 registers, and leaves enough for the operands.
-_HEIGHT, _LANES, _VECTORS = 6, 8, 4
+# The sums of a tile take three quarters of the registers, which leaves enough for the operands.
+_HEIGHT = 6
+_LANES, _VECTORS = (8, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (4, 2)
 _WIDTH = _LANES * _VECTORS
+_PANELS = 32 // _WIDTH
+# An unsigned index spares the test for a negative one.
+_u = np.uint64
 
 
 @intrinsic
@@ -74,31 +79,28 @@ def multiply(left: np.ndarray, right: np.ndarray, result: np.ndarray, shape: int
     """
     depth = left.shape[1]
     num_rows, num_columns = result.shape
-    memory = np.zeros((depth + _HEIGHT) * _WIDTH + _LANES)
+    memory = np.zeros((_PANELS * depth + _HEIGHT) * _WIDTH + 8)
     aligned = memory[(64 - np.int64(memory.ctypes.data) % 64) % 64 // 8 :]
-    tile, panel = aligned[: _HEIGHT * _WIDTH], aligned[_HEIGHT * _WIDTH :]
-    for column in range(0, num_columns, _WIDTH):
-        width = min(_WIDTH, num_columns - column)
+    tile, panels = aligned[: _HEIGHT * _WIDTH], aligned[_HEIGHT * _WIDTH :]
+    for first in range(0, num_columns, _PANELS * _WIDTH):
+        last = min(first + _PANELS * _WIDTH, num_columns)
         # A contiguous copy of these columns stays in the cache while the left factor streams past.
-        for k in range(depth):
-            packed = panel[k * _WIDTH :]
-            if shape == LOWER_RESULT:
-                source = right[column:, k]
+        for column in range(first, last, _WIDTH):
+            width, panel = min(_WIDTH, last - column), panels[(column - first) * depth :]
+            for k in range(depth):
                 for j in range(width):
-                    packed[j] = source[j]
-            else:
-                entries = right[k, column:]
-                for j in range(width):
-                    packed[j] = entries[j]
-        for top in range(column if shape == LOWER_RESULT else 0, num_rows, _HEIGHT):
+                    entry = (
+                        right[_u(column + j), _u(k)]
+                        if shape == LOWER_RESULT
+                        else right[_u(k), _u(column + j)]
+                    )
+                    panel[_u(k * _WIDTH + j)] = entry
+        for top in range(first if shape == LOWER_RESULT else 0, num_rows, _HEIGHT):
             start = top if shape == UPPER_LEFT else 0
             stop = min(top + _HEIGHT, depth) if shape == LOWER_LEFT else depth
-            _multiply_tile(left, top, panel, start, stop, tile)
-            for i in range(min(_HEIGHT, num_rows - top)):
-                target, sums = result[top + i, column:], tile[i * _WIDTH :]
-                if shape == LOWER_RESULT:
-                    for j in range(width):
-                        target[j] += sums[j]
-                else:
-                    for j in range(width):
-                        target[j] = sums[j]
+            for column in range(first, min(last, top + _HEIGHT) if shape == LOWER_RESULT else last, _WIDTH):
+                _multiply_tile(left, top, panels[(column - first) * depth :], start, stop, tile)
+                for i in range(min(_HEIGHT, num_rows - top)):
+                    for j in range(min(_WIDTH, last - column)):
+                        old = result[_u(top + i), _u(column + j)] if shape == LOWER_RESULT else 0.0
+                        result[_u(top + i), _u(column + j)] = old + tile[_u(i * _WIDTH + j)]

@@ -1,7 +1,7 @@
 """Matrix products that skip the half of a matrix that is zero or mirrored. Nothing here is differentiable.
 
-Torch exposes neither `trmm` nor `syrk`. General products over narrow bands come within a tenth of their
-speed, on any device and in batches. A single thread with AVX-512 takes `tiled_product` instead.
+Torch exposes neither `trmm` nor `syrk`. General products over narrow bands come within a quarter of their
+speed, on any device and in batches. A single thread with AVX2 or AVX-512 takes `tiled_product` instead.
 """
 
 import torch
@@ -60,7 +60,7 @@ def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
         and matrix.device.type == "cpu"
         and square.dtype == matrix.dtype == torch.float64
         and torch.get_num_threads() == 1
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and torch.backends.cpu.get_cpu_capability() in ("AVX512", "AVX2")
     )
 
 

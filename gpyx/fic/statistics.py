@@ -2,10 +2,11 @@
 
 With L L' = k(Z, Z), row i has the features v = inv(L) k(Z, x), the unexplained variance
 w = k(x, x) - v'v, and the independent variance d = noise + w under FIC, or d = noise otherwise.
-The forward pass takes one matrix product of n u^2 multiplications, and the backward pass two and a half.
+The forward pass takes one matrix product of n u^2 multiplications, the backward pass up to two and a half.
 """
 
 from collections.abc import Iterable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from torch.autograd.function import once_differentiable
 
 from gpyx.core.cross import Block, CrossKernel, Totals
 from gpyx.core.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
+
+MAX_KEPT_FEATURES = 3 * 2**23
+"""The entries of v that the forward pass keeps, 192 MiB, each of which spares the backward pass a seventh."""
 
 
 class Statistics(NamedTuple):
@@ -70,14 +74,18 @@ class _RowStatistics(torch.autograd.Function):
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         u, k = cross.shape[-2], columns.shape[-1]
+        num_kept = MAX_KEPT_FEATURES // max(1, prod(cross.shape[:-1])) if any(ctx.needs_input_grad) else 0
+        ctx.kept = {}
 
         def add_up(chunks: Iterable[slice]) -> tuple[Tensor, ...]:
             lower, penalty = noise.new_zeros(*noise.shape[:-1], u, u), noise.new_zeros(noise.shape[:-1])
             mixed, targets = (columns.new_zeros(*columns.shape[:-2], size, k) for size in (u, k))
             for chunk in chunks:
-                v, unexplained, precision = _rows(
+                v, unexplained, precision = rows = _rows(
                     cross.block(chunk), whitener, noise[..., chunk], approximation
                 )
+                if chunk.stop <= num_kept:
+                    ctx.kept[chunk.start] = rows
                 add_symmetric_product(lower, v * precision.unsqueeze(-2), v)
                 weighted = columns[..., chunk, :] * precision.unsqueeze(-1)
                 mixed += (
@@ -112,7 +120,8 @@ class _RowStatistics(torch.autograd.Function):
             lower = noise.new_zeros(*cross.shape[:-1], cross.shape[-2])
             for chunk in chunks:
                 block = cross.block(chunk, differentiable=True)
-                v, unexplained, precision = _rows(block, whitener, noise[..., chunk], approximation)
+                kept = ctx.kept.pop(chunk.start, None)
+                v, unexplained, precision = kept or _rows(block, whitener, noise[..., chunk], approximation)
                 y = columns[..., chunk, :]
 
                 # The derivatives by v and by y, each still times d.

@@ -47,7 +47,7 @@ class ActiveSet:
         self, index: Tensor, ratio: Tensor, gram: Tensor, projection: Tensor, targets: Targets
     ) -> None:
         self.index, self.gram, self.projection, self.targets = index, gram, projection, targets
-        self.max_ratio = MAX_SIGNAL / gram.diagonal()
+        self.max_ratio = gram.diagonal().reciprocal().mul_(MAX_SIGNAL)
         self.ratio = ratio.minimum(self.max_ratio)
         self.spread = self.ratio.sqrt()
         matrix = torch.outer(self.spread, self.spread).mul_(gram)
@@ -61,7 +61,7 @@ class ActiveSet:
         n, misfit = targets.num_rows, targets.square - explained
         self.noise = min(max(misfit / n, targets.min_noise), targets.max_noise)
         value = targets.constant - (n * log(self.noise) + misfit / self.noise) / 2 - half_logdet
-        self.is_valid = not failed
+        self.is_valid, self._may_be_capped = not failed, signal > MAX_SIGNAL / 2
         self.log_evidence = value if self.is_valid else -inf
         self.rounding = 4 * EPSILON * (signal + abs(targets.square) / self.noise)
         """Differences of the evidence below this mean nothing."""
@@ -92,16 +92,24 @@ class ActiveSet:
         return matrix
 
     @cached_property
-    def pull(self) -> Tensor:
-        """alpha m^2 / gamma, which is 1 at a stationary point and above 1 where a variance should grow."""
-        pull = self.standardised.square().div_(self.determination.diagonal()).div_(self.noise)
-        return pull.masked_fill_((self.ratio >= self.max_ratio) & (pull > 1), 1.0)
+    def gamma(self) -> Tensor:
+        return self.determination.diagonal()
+
+    @cached_property
+    def excess(self) -> Tensor:
+        """alpha m^2 / gamma - 1: zero at a stationary point and positive where a variance should grow."""
+        excess = self.standardised.square().div_(self.gamma).div_(self.noise).sub_(1)
+        return (
+            excess.masked_fill_((self.ratio >= self.max_ratio) & (excess > 0), 0.0)
+            if self._may_be_capped
+            else excess
+        )
 
     @cached_property
     def single_gains(self) -> Tensor:
         """What each column would gain by its best re-estimation or deletion, the others staying put."""
-        reachable = self.pull.maximum(1 - self.determination.diagonal()).clamp_min_(EPSILON)
-        return (self.pull - self.pull / reachable - reachable.log()) / 2
+        reachable = self.excess.maximum(-self.gamma).clamp_min_(EPSILON - 1)
+        return (self.excess - (self.excess - reachable) / (1 + reachable) - reachable.log1p()) / 2
 
     @property
     def variances(self) -> Tensor:
@@ -153,40 +161,54 @@ def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> ActiveS
     return active
 
 
+def finish(active: ActiveSet, tolerance: float) -> ActiveSet:
+    """One more step where `refine` was stopped by the evidence's rounding. The gradient judges it instead."""
+    if not len(active) or (gain := active.single_gains.max().item()) < tolerance:
+        return active
+    ratio = _newton_step(active, _curvature(active), 1e-4)
+    trial = active if ratio is None else active.with_ratio(ratio)
+    is_level = len(trial) == len(active) and trial.log_evidence > active.log_evidence - active.rounding
+    return trial if is_level and trial.single_gains.max().item() < gain else active
+
+
 def _curvature(active: ActiveSet) -> Tensor:
-    """Minus twice the Hessian by the steps gamma * d(ratio) / ratio, with every pull set to 1.
+    """Minus twice the Hessian by the steps gamma * d(ratio) / ratio, with every excess set to 0.
 
     This is the true Hessian at a stationary point, so convergence is quadratic. Far from one it is better
     than the true Hessian: for a column that is independent of the others, the step is exact.
     """
-    scales = active.determination.diagonal().rsqrt().copysign_(active.standardised)
+    scales = active.gamma.rsqrt().copysign_(active.standardised)
     # Single precision is enough for a direction, since the evidence judges every step.
     correlation = (active.determination * scales).mul_(scales.unsqueeze(-1)).float()
     return (2 - correlation).mul_(correlation)
 
 
 def _newton_step(active: ActiveSet, curvature: Tensor, damping: float) -> Tensor | None:
-    """The new ratios, with zero for deleted columns, or None if the damping is too weak."""
-    gamma, slope = active.determination.diagonal().float(), (active.pull - 1).float()
+    """The new ratios, not positive for deleted columns, or None if the damping is too weak."""
+    gamma, slope = active.gamma.float(), active.excess.float()
     matrix = curvature.clone()
     diagonal = matrix.diagonal().add_(damping)
-    is_deleted = torch.zeros_like(gamma, dtype=torch.bool)
-    for _ in range(2):
-        factor, info = torch.linalg.cholesky_ex(matrix)
-        if info.item():
-            return None
-        step = torch.cholesky_solve(slope.unsqueeze(-1), factor)[:, 0] / gamma
-        is_deleted |= (crossed := (step <= -1) & ~is_deleted)
-        if not crossed.any():
-            break
+    step = _solve(matrix, slope, gamma)
+    if step is None:
+        return None
+    if step.min().item() <= -1:
         # A stiff spring holds these at zero variance while the others adjust.
+        crossed = step <= -1
         diagonal.masked_fill_(crossed, 1e12)
-        slope = torch.where(crossed, -1e12 * gamma, slope)
-    return (active.ratio * (1 + step)).masked_fill_(is_deleted, 0.0)
+        step = _solve(matrix, torch.where(crossed, -1e12 * gamma, slope), gamma)
+        if step is None:
+            return None
+        step.masked_fill_(crossed, -1.0)
+    return torch.addcmul(active.ratio, active.ratio, step)
+
+
+def _solve(matrix: Tensor, slope: Tensor, gamma: Tensor) -> Tensor | None:
+    factor, info = torch.linalg.cholesky_ex(matrix)
+    return None if info.item() else torch.cholesky_solve(slope.unsqueeze(-1), factor).view(-1).div_(gamma)
 
 
 def _best_single_step(active: ActiveSet) -> Tensor:
-    growth = 1 + (active.pull - 1) / active.determination.diagonal()
+    growth = 1 + active.excess / active.gamma
     is_best = torch.arange(len(active), device=growth.device) == active.single_gains.argmax()
     return torch.where(is_best, active.ratio * growth, active.ratio)
 

@@ -33,8 +33,8 @@ def revise(problem: Problem, variances: Tensor) -> ActiveSet | None:
         active = active.with_ratio(variances / noise, active.targets.with_noise(noise))
     if not active.is_valid:
         return None
-    gamma = active.determination.diagonal()
-    unwanted = (active.pull < 1 - gamma).nonzero()[:, 0]
+    gamma = active.gamma
+    unwanted = (active.excess < -gamma).nonzero()[:, 0]
     weakest = unwanted[gamma[unwanted].argsort()][: 1 + len(active) // 4]
     # Each is judged with all the others present, so together they can be too many.
     while len(weakest):

@@ -10,11 +10,11 @@ def reestimate(active: ActiveSet, noise_bounds: tuple[float, float]) -> ActiveSe
     """Update every precision and the noise once, from a set whose noise is fixed. Cost: O(r^3)."""
     if not active.is_valid:
         raise ValueError("The prior variances are too large for the noise. Start from larger precisions.")
-    weights, gamma = active.weights, active.determination.diagonal()
+    weights, gamma = active.weights, active.gamma
     noise, (lower, upper) = active.noise, noise_bounds
     if lower < upper:
         noise = min(max(residual_noise(active), lower), upper)
-    is_pruned = (gamma < MIN_GAMMA) & (active.pull < 1 - gamma)
+    is_pruned = (gamma < MIN_GAMMA) & (active.excess < -gamma)
     ratio = (weights.square() / (gamma * noise)).masked_fill_(is_pruned, 0.0)
     return active.with_ratio(ratio, active.targets.with_noise(noise))
 

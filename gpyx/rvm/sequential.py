@@ -5,7 +5,7 @@ from math import inf
 
 import torch
 
-from gpyx.rvm.evidence import ActiveSet, refine
+from gpyx.rvm.evidence import ActiveSet, finish, refine
 from gpyx.rvm.growth import Shortlist, pull_for, shrink
 from gpyx.rvm.problems import Problem
 
@@ -57,10 +57,10 @@ class Search:
             start = self.active
             shortlist = self._shortlist(start)
             active = self._climb(shortlist, start)
-            if active is start and start.log_evidence > last_escape + 1:
-                active, last_escape = self._escape(shortlist, start), start.log_evidence
             if active is start and restart:
                 active, restart = self._restart(start), False
+            if active is start and start.log_evidence > last_escape + 1:
+                active, last_escape = self._escape(shortlist, start), start.log_evidence
             self.active = self._polish() if active is start else self.problem.update(active)
             on_round(self.active.log_evidence)
             # Polishing can make room for a column, so the last word goes to a round that changes nothing.
@@ -94,7 +94,7 @@ class Search:
                     return refine(active, self.tolerance, 4)
             gains.append(grown.log_evidence - active.log_evidence)
             active = grown
-            if gains[-1] < gains[0] / 5:
+            if gains[-1] < gains[0] / 2.5:
                 break
         return active
 
@@ -108,7 +108,7 @@ class Search:
         forced = shortlist.grow(start, count, 0.0) if count > 0 else None
         if forced is None or not forced.is_valid:
             return start
-        trial = refine(forced, 0.1, 6)
+        trial = refine(forced, 0.2, 4)
         return trial if trial.log_evidence > start.log_evidence + 1 else start
 
     def _restart(self, start: ActiveSet) -> ActiveSet:
@@ -133,16 +133,17 @@ class Search:
     def _from_less_noise(self, active: ActiveSet) -> ActiveSet:
         """The columns that would enter if the noise were far lower."""
         keen = active.with_ratio(8 * active.ratio, active.targets.with_noise(active.noise / 8))
-        for _ in range(2):
-            grown = self._shortlist(keen).grow(keen, 32, pull_for(self.tolerance)) if keen.is_valid else None
-            keen = refine(grown, 0.1, 2) if grown is not None and grown.is_valid else keen
+        grown = self._shortlist(keen).grow(keen, 32, pull_for(self.tolerance)) if keen.is_valid else None
+        keen = refine(grown, 0.1, 2) if grown is not None and grown.is_valid else keen
         return refine(keen.with_ratio(keen.ratio / 8, active.targets), 0.1, 4)
 
     def _polish(self) -> ActiveSet:
         active = self.active
         for _ in range(50):
             refined = refine(active, STATIONARY)
-            if refined is active or self.problem.is_exact:
+            if self.problem.is_exact:
+                return finish(refined, STATIONARY)
+            if refined is active:
                 return refined
             active = self.problem.update(refined)
         return active
