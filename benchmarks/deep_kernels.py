@@ -26,6 +26,7 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import nn
 
 import gpyx
+from benchmarks.defaults import load
 from benchmarks.harness import THREADS, StockGP, timed
 
 NUM_FEATURES = 4
@@ -272,11 +273,8 @@ OURS = {
 PEERS = {"SGPR": partial(train, sgpr), "SVGP": partial(train, svgp), "VNNGP": partial(train, vnngp)}
 
 
-def load(path: Path) -> Data:
-    with np.load(path) as arrays:
-        x, y, test_x, test_y = (
-            torch.tensor(arrays[key]) for key in ("x_train", "y_train", "x_test", "y_test")
-        )
+def standardised(folder: Path, name: str) -> Data:
+    x, y, test_x, test_y = map(torch.tensor, load(folder, name))
     rows = torch.from_numpy(np.random.default_rng(0).permutation(len(y)))
     pairs = (x[rows], x), (y[rows], y), (test_x, x), (test_y, y)
     return Data(*(((part - whole.mean(0)) / whole.std(0)).float() for part, whole in pairs))
@@ -359,7 +357,7 @@ def main() -> None:
             stock_loop()
         else:
             results[section] = compare(
-                load(arguments.data / f"{section}.npz"), arguments.budget, arguments.models
+                standardised(arguments.data, section), arguments.budget, arguments.models
             )
             print_race(results[section])
     if results:

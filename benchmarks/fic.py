@@ -11,6 +11,7 @@ import torch
 from gpytorch.kernels import InducingPointKernel, Kernel, MaternKernel, ScaleKernel
 
 import gpyx
+from benchmarks.defaults import load
 from benchmarks.harness import StockGP, main, median_time, scores, timed, with_peak_memory
 from gpyx.fic.active_set import RULES
 
@@ -138,11 +139,7 @@ def selection():
 def data_sets(folder: Path):
     """Inputs and targets standardised by the training rows, which the peer needs."""
     for name in ("kin40k", "elevators"):
-        with np.load(folder / f"{name}.npz") as arrays:
-            x, y, x_test, y_test = (
-                torch.tensor(arrays[key], dtype=torch.float64)
-                for key in ("x_train", "y_train", "x_test", "y_test")
-            )
+        x, y, x_test, y_test = map(torch.tensor, load(folder, name))
         x, x_test = ((part - x.mean(0)) / x.std(0) for part in (x, x_test))
         y, y_test = ((part - y.mean()) / y.std() for part in (y, y_test))
         yield name, x, y, x_test, y_test

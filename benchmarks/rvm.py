@@ -14,16 +14,12 @@ from scipy.optimize import minimize_scalar
 from sklearn.datasets import make_friedman1, make_moons
 
 import gpyx
+from benchmarks.defaults import load
 from benchmarks.harness import main, median_time, scores, timed, with_peak_memory
 
 
 def standardised(values):
     return (values - values.mean(0)) / values.std(0)
-
-
-def load(folder: Path, name: str):
-    arrays = np.load(folder / f"{name}.npz")
-    return [arrays[key].astype(float) for key in ("x_train", "y_train", "x_test", "y_test")]
 
 
 def noisy_sinc(seed: int):
@@ -141,20 +137,6 @@ def tipping():
     print(line.format(*np.mean(runs, 0)))
 
 
-def defaults(data: Path):
-    for name in ("ripley", "pima", "mcycle", "concrete", "elevators"):
-        x, y, x_test, y_test = load(data, name)
-        model = gpyx.RVM(x, y, likelihood="bernoulli" if name in ("ripley", "pima") else "gaussian")
-        seconds, result = timed(lambda model=model: gpyx.fit(model, progress=False))
-        prediction = model.predict(x_test)
-        if model.classes is None:
-            summary = scores(y_test / y.std(), prediction.mean / y.std(), prediction.variance / y.var())
-        else:
-            summary = f"{np.mean(model.classes[1 * (prediction.mean.numpy() > 0.5)] != y_test):.1%} errors"
-        vectors = len(model.relevance_index)
-        print(f"{name}: {summary}; {vectors} vectors, {seconds:.2f} s, converged {result.converged}")
-
-
 def _fit_kin40k(data: Path, learn_kernel: bool) -> str:
     x, y, x_test, y_test = load(data, "kin40k")
     model = gpyx.RVM(x, y, max_vectors=500) if learn_kernel else fixed_model(x, y, 2.0, max_vectors=500)
@@ -175,5 +157,5 @@ def kin40k(data: Path):
 if __name__ == "__main__":
     main(
         {"sinc": sinc, "classification": classification, "tipping": tipping},
-        {"concrete": concrete, "slow": slow, "others": others, "defaults": defaults, "kin40k": kin40k},
+        {"concrete": concrete, "slow": slow, "others": others, "kin40k": kin40k},
     )

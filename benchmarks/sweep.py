@@ -84,7 +84,8 @@ def stock(method, x, y, new_x, *, is_peer=False):
 def options(method, d):
     """The same kernel as the peer's, and the same number of inducing points."""
     extra = {"fic": {"num_inducing": INDUCING, "active_set": "random"}, "rvm": {"learn_kernel": False}}
-    return {"kernel": base_kernel(method, d), **extra.get(method, {})}
+    kernel = base_kernel(method, d) if method == "rvm" else ScaleKernel(MaternKernel(1.5))
+    return {"kernel": kernel, **extra.get(method, {})}
 
 
 def ready_made(method, x, y, new_x):
@@ -156,7 +157,7 @@ class Worker:
         self.limit, self.threads, self.process = limit, threads, None
 
     def run(self, *task):
-        """Seconds by feature. One that passes the limit, or exhausts memory, is infinite and ends the job."""
+        """Seconds by feature. One that passes the limit is infinite and ends the job."""
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.connection, other = context.Pipe()
@@ -167,12 +168,16 @@ class Worker:
         seconds, (feature, start) = {}, self.connection.recv()
         while feature != "end":
             if not self.connection.poll(self.limit):
-                self.process.kill()
-                self.process = None
+                self.stop()
                 return seconds | {feature: np.inf}
             following, now = self.connection.recv()
             seconds[feature], feature, start = now - start, following, now
         return seconds
+
+    def stop(self):
+        if self.process is not None:
+            self.process.kill()
+        self.process = None
 
 
 def cell(ours, theirs, limit):
@@ -208,6 +213,7 @@ def main():
             ours = worker.run(interface, method, n, d)
             cells = [cell(ours.get(feature), theirs.get(feature), arguments.limit) for feature in FEATURES]
             print(f"| {method} | {n:,} | {d} | {interface} | {' | '.join(cells)} |", flush=True)
+    worker.stop()
 
 
 if __name__ == "__main__":

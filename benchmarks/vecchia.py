@@ -6,6 +6,7 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, RQKernel, ScaleKernel
 
 import gpyx
+from benchmarks.defaults import load
 from benchmarks.harness import THREADS, StockGP, main, median_time, scores, timed, with_peak_memory
 
 N = 100_000
@@ -156,8 +157,7 @@ def fit_and_score(x, y, new_x, new_y, kernel, **options):
 
 
 def satellite(folder):
-    data = np.load(folder / "heaton_satellite.npz")
-    x, y, new_x, new_y = (data[key] for key in ("x_train", "y_train", "x_test", "y_test"))
+    x, y, new_x, new_y = load(folder, "heaton_satellite")
     kernel = ScaleKernel(gpyx.AnisotropicKernel(MaternKernel(0.5), 2))
     seconds = fit_and_score(x, y, new_x, new_y, kernel, basis="linear")
     one = peer_likelihood_time(peer(x, 0.5), y - y.mean(), (0.01, 6.0, 0.1))
@@ -165,14 +165,10 @@ def satellite(folder):
 
 
 def jason3(folder):
-    """A random tenth of the rows is held out."""
-    data = np.load(folder / "jason3.npz")
-    x, y = np.stack([data["lon"], data["lat"], data["time"]], 1), data["windspeed"]
-    is_test = np.random.default_rng(0).random(len(y)) < 0.1
     for nu in (0.5, 1.5):
         kernel = ScaleKernel(gpyx.LonLatKernel(MaternKernel(nu, ard_num_dims=4)))
         print(f"Matern {nu}: ", end="")
-        fit_and_score(x[~is_test], y[~is_test], x[is_test], y[is_test], kernel)
+        fit_and_score(*load(folder, "jason3"), kernel)
 
 
 if __name__ == "__main__":
