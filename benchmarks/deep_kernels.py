@@ -325,7 +325,8 @@ def plot(results: dict[str, dict[str, list[Point]]], output: Path) -> None:
                 times, values = zip(*((point.seconds, getattr(point, field)) for point in curve), strict=True)
                 axis.plot(times, values, style, color=color, markersize=4, label=name)
             axis.set(xscale="log", xlabel="seconds", title=f"{title}: test {field.replace('_', ' ')}")
-        axes[1].set_yscale("asinh", linear_width=0.3)
+        # The network that overfits leaves through the top.
+        axes[1].set_ylim(min(point.log_loss for curve in curves.values() for point in curve) - 0.05, 1.0)
         axes[2].axhline(0.95, color="black", linewidth=0.5)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.savefig(output, dpi=100)

@@ -1,4 +1,4 @@
-"""The three ready-made models with no options, on unscaled data: `python -m benchmarks.defaults --data FOLDER`.
+"""The ready-made models with no options, on unscaled data: `python -m benchmarks.defaults --data FOLDER`.
 
 Scores are in standard deviations of the training targets. A time covers building, fitting and predicting.
 """

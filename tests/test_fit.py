@@ -66,3 +66,18 @@ def test_the_progress_bar_appears_on_request_only(capsys):
     assert not capsys.readouterr().err
     gpyx.fit(gpyx.VecchiaGP(*wave(30)), progress=True)
     assert "steps" in capsys.readouterr().err
+
+
+def test_minibatches_spare_a_stock_model_passes_over_the_data(monkeypatch):
+    passes, values = [], []
+    for sizes in (), (200,):
+        monkeypatch.setattr(gpyx.models.fitting, "MINIBATCH_SIZES", sizes)
+        model = StockGP(*wave(4000), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 8), noise=1.0)
+        passes.append(calls := [])
+        monkeypatch.setattr(model.covar_module, "add_noise", counted(model.covar_module.add_noise, calls))
+        values.append(gpyx.fit(model).log_likelihood)
+    assert values[1] == pytest.approx(values[0], abs=0.05) and len(passes[1]) < len(passes[0])
+
+
+def counted(function, calls):
+    return lambda *arguments: calls.append(None) or function(*arguments)

@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gpyx.core.cross import Block, CrossKernel, Totals
+from gpyx.core.distributed import current_ranks
 from gpyx.core.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
 
 MAX_KEPT_FEATURES = 3 * 2**23
-"""The entries of v that the forward pass keeps, 192 MiB, each of which spares the backward pass a seventh."""
+"""The entries of v, over all ranks, that the backward pass need not compute again: 192 MiB."""
 
 
 class Statistics(NamedTuple):
@@ -74,7 +75,8 @@ class _RowStatistics(torch.autograd.Function):
         *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         u, k = cross.shape[-2], columns.shape[-1]
-        num_kept = MAX_KEPT_FEATURES // max(1, prod(cross.shape[:-1])) if any(ctx.needs_input_grad) else 0
+        budget = MAX_KEPT_FEATURES // (ranks.size if (ranks := current_ranks()) else 1)
+        num_kept = budget // max(1, prod(cross.shape[:-1])) if any(ctx.needs_input_grad) else 0
         ctx.kept = {}
 
         def add_up(chunks: Iterable[slice]) -> tuple[Tensor, ...]:

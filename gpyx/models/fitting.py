@@ -11,12 +11,17 @@ from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gpyx.core.distributed import current_ranks
 from gpyx.core.notices import each_warning_once
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.mlls import ProfiledMarginalLogLikelihood
 from gpyx.models.lbfgs import Curvature, Point, minimize
 from gpyx.models.parameters import ParameterVector, frozen
 from gpyx.rvm.prior import ARDPrior
+from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
+from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
+
+MINIBATCH_SIZES = (1000, 20_000)
 
 MAX_STANDARD_ERRORS = 200
 """The most parameters whose Hessian `fit` computes: it takes two gradients for each."""
@@ -189,8 +194,30 @@ def fit(
         if hasattr(model, "fit_with"):
             result = model.fit_with(optimizer)
         else:
+            _warm_start_on_minibatches(optimizer)
             result = optimizer.result(optimizer.maximize_with_refreshes()[1])
     return replace(result, standard_errors=find_standard_errors(model)) if standard_errors else result
+
+
+def _warm_start_on_minibatches(optimizer: Optimizer) -> None:
+    """Climb on fixed samples of a Vecchia likelihood's terms. They keep the neighbours that all rows give."""
+    model = optimizer.model
+    kernels, n = _approximations(model), model.train_targets.shape[-1]
+    if [getattr(kernel, "variant", None) for kernel in kernels] != [
+        "response"
+    ] or current_ranks() is not None:
+        return
+    # A sample must be too large for the parameters, a network's included, to overfit it.
+    sizes = [size for size in MINIBATCH_SIZES if 20 * len(ParameterVector(model).get()) <= size <= n / 20]
+    if not sizes or isinstance(model.likelihood, LaplaceLikelihood):
+        return
+    mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
+    whole, shuffled = optimizer.objective, np.random.default_rng(0).permutation(n)
+    for size in sizes:
+        rows = torch.from_numpy(np.sort(shuffled[:size]))
+        optimizer.objective = lambda rows=rows: mll(rows).sum()  # type: ignore[misc]
+        optimizer.maximize(tolerance=0.5 * n / size, max_steps=30)
+    optimizer.objective = whole
 
 
 def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:

@@ -163,7 +163,7 @@ class VecchiaKernel(ApproximationKernel):
             if kind == "nearest" and self._num_prediction_neighbors is None:
                 count = max(count, min(3 * count, 180))
         if kind in ("response", "nearest") or self._is_exact(batch):
-            # Points in gaps would get all of so few rows anyway, and then one factorisation serves every point.
+            # Points in gaps would get all of so few rows anyway, so one factorisation may serve all.
             is_small = self._num_prediction_neighbors is None and columns.shape[-2] <= min(4 * count, 256)
             return ResponsePosterior(batch, columns, max(count, columns.shape[-2]) if is_small else count)
         return LatentPosterior(self._systems(batch, kind), batch, columns, count)

@@ -16,6 +16,7 @@ from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.core.families import PLAIN_FAMILIES, SHAPED_FAMILIES, Family
 from gpyx.core.strategy import Posterior, PredictionStrategy
 from gpyx.means import BasisMean
+from gpyx.vecchia.backends import MAX_PORTABLE_ROWS
 from gpyx.vecchia.batch import Batch
 from gpyx.vecchia.latent import laplace
 
@@ -27,7 +28,8 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
 
     It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel`, under the stock or
     the profiled MLL. `likelihood(model(x))` has `mean`, `variance` and `sample` on the response scale.
-    The kernel's default variant, which is not defined for such data, then stands for SGV.
+    The kernel's default variant, which is not defined for such data, then stands for the latent one up to
+    800 rows, and for SGV above.
 
     Args:
         family: `"bernoulli"`, `"poisson"`, `"gamma"`, `"negative_binomial"` or `"beta"`.
@@ -112,8 +114,11 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
         return {**self.__dict__, "last_modes": {}}
 
 
-def _variant_of(kernel: Any) -> str:
-    return "latent" if kernel.variant == "latent" else "sgv"
+def _variant_of(kernel: Any, x: Tensor) -> str:
+    """With few rows the fill-in costs little, and the latent variant needs far fewer Newton steps."""
+    if kernel.variant != "response":
+        return kernel.variant
+    return "latent" if x.shape[-2] <= MAX_PORTABLE_ROWS else "sgv"
 
 
 def _get_shape(likelihood: LaplaceLikelihood) -> Tensor:
@@ -182,7 +187,7 @@ class LaplaceMarginal:
         batch = Batch(prior.kernel.base_kernel, prior.x1, torch.ones_like(mean + y), prior.scale[..., 0, 0])
         columns = mean.new_empty(mean.shape[-1], 0) if columns is None else columns
         members, results = batch.members, []
-        priors = prior.kernel.latent_priors(batch, _variant_of(prior.kernel))
+        priors = prior.kernel.latent_priors(batch, _variant_of(prior.kernel, prior.x1))
         data = zip(
             members.unbind(y, 1),
             members.unbind(mean, 1),
@@ -228,7 +233,7 @@ class LaplaceStrategy(PredictionStrategy):
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
         kernel = self._kernel
-        return kernel.posterior(Batch(kernel.base_kernel, x, noise, scale), columns, _variant_of(kernel))
+        return kernel.posterior(Batch(kernel.base_kernel, x, noise, scale), columns, _variant_of(kernel, x))
 
     def get_fantasy_strategy(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("New rows move the mode of a non-Gaussian model. Add them with set_train_data.")

@@ -13,27 +13,26 @@ MAX_GATHERED_ENTRIES = 2**24
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
     """W @ columns."""
-    masked = _masked(pattern, weights).unsqueeze(-2)
-    parts = [(masked @ part.double()[pattern.indices]).squeeze(-2) for part in _split(pattern, columns)]
-    return torch.cat(parts, -1).to(columns)
+    masked = _masked(pattern, weights)
+    parts = [(masked * _gathered(pattern, part)).sum(-1) for part in _split(pattern, columns)]
+    return torch.cat(parts).T.to(columns).contiguous()
 
 
 def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, num_variables: int) -> Tensor:
     """W.T @ columns."""
-    masked, parts = _masked(pattern, weights).unsqueeze(-1), []
+    masked, indices, parts = _masked(pattern, weights), pattern.indices.flatten().long(), []
     for part in _split(pattern, columns):
-        products = (masked * part.unsqueeze(-2)).flatten(0, 1)
-        parts.append(
-            masked.new_zeros(num_variables, part.shape[1]).index_add_(0, pattern.indices.flatten(), products)
-        )
-    return torch.cat(parts, -1).to(columns)
+        products = (masked * part.T.unsqueeze(-1)).flatten(1)
+        total = masked.new_zeros(len(products), num_variables)
+        parts.append(total.scatter_add_(1, indices.expand_as(products), products))
+    return torch.cat(parts).T.to(columns).contiguous()
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The entries of `left @ right.T` that lie in the pattern, `(rows, width)`, in float64."""
     total = left.new_zeros(pattern.indices.shape, dtype=torch.float64)
     for left_part, right_part in zip(_split(pattern, left), _split(pattern, right), strict=True):
-        total += (right_part.double()[pattern.indices] @ left_part.double().unsqueeze(-1)).squeeze(-1)
+        total += (_gathered(pattern, right_part) * left_part.T.unsqueeze(-1)).sum(0)
     return _masked(pattern, total)
 
 
@@ -61,6 +60,12 @@ def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> csr_array
     return csr_array(
         (entries, pattern.indices.numpy()[is_entry], starts), shape=(len(weights), num_variables)
     )
+
+
+def _gathered(pattern: Pattern, columns: Tensor) -> Tensor:
+    """The values at each entry's variable, `(k, rows, width)`."""
+    indices = pattern.indices.flatten().long().expand(columns.shape[1], -1)
+    return columns.T.double().contiguous().gather(1, indices).unflatten(1, pattern.indices.shape)
 
 
 def _masked(pattern: Pattern, weights: Tensor) -> Tensor:
