@@ -8,6 +8,7 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from torch import Tensor
 
+from gpyx.core.inference import lasting_tensors
 from gpyx.means import BasisMean, find_basis_mean
 
 
@@ -42,6 +43,7 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
             return marginal.log_prob(target)
 
 
+@lasting_tensors()
 def profiled_log_prob(marginal: Any, target: Tensor, mean: BasisMean) -> Tensor:
     """Set the `beta` of `mean` to its best value, and return the log density of `target` there.
 

@@ -14,7 +14,7 @@ from linear_operator.utils.warnings import NumericalWarning
 
 import gpyx
 from gpyx.models.fitting import Optimizer
-from tests.support import assert_near, wave
+from tests.support import StockGP, assert_near, log_likelihood, wave
 
 MODELS = {
     "response": (gpyx.VecchiaGP, {"num_neighbors": 10}),
@@ -242,3 +242,38 @@ def test_an_interrupted_fit_leaves_a_usable_model(build, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         gpyx.fit(model)
     assert len(model.train_targets) == 120 and error_of(model) < 0.2
+
+
+def test_a_prediction_in_inference_mode_spoils_no_later_gradient_or_fit(clean):
+    model, new_x = copy.deepcopy(clean[0]), NEW_X.clone().requires_grad_()
+    with torch.inference_mode():
+        expected = error_of(model)
+    assert torch.autograd.grad(model.predict(new_x).mean.sum(), new_x)[0].abs().max() > 1
+    gpyx.fit(model)
+    assert error_of(model) < 1.2 * expected
+
+
+def test_a_changed_option_leaves_no_stale_cache():
+    model = gpyx.VecchiaGP(X, Y, num_neighbors=2)
+    model.predict(NEW_X)
+    model.covar_module.num_neighbors = 10
+    assert_same(model.predict(NEW_X), gpyx.VecchiaGP(X, Y, num_neighbors=10).predict(NEW_X))
+
+
+def test_a_checkpoint_of_other_columns_leaves_the_inducing_points():
+    kernel, other = (gpyx.FICKernel(RBFKernel(), torch.ones(shape)) for shape in [(5, 2), (7, 3)])
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        kernel.load_state_dict(other.state_dict())
+    assert torch.equal(kernel.inducing_points, torch.ones(5, 2))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda base: gpyx.VecchiaKernel(base, 119), lambda base: gpyx.FICKernel(base, X)]
+)
+def test_a_kernel_with_a_distance_of_its_own_keeps_it(wrap):
+    class CityBlock(MaternKernel):
+        def covar_dist(self, x1, x2, diag=False, **params):
+            return (x1 - x2).abs().sum(-1) if diag else torch.cdist(x1, x2, p=1)
+
+    base = CityBlock(0.5, ard_num_dims=2)
+    assert_near(log_likelihood(StockGP(X, Y, wrap(base))), log_likelihood(StockGP(X, Y, base)), 1e-7)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
+from numbers import Integral
 
 import numpy as np
 import torch
@@ -32,6 +33,17 @@ def require_choice(value: object, name: str, choices: Sequence[str]) -> None:
     """Refuse an option that is not one of `choices`."""
     if not (isinstance(value, str) and value in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def checked_count(value: object, name: str, least: int = 0) -> int:
+    """Refuse anything but an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer; got {value!r}.")
+    if int(value) < least:
+        raise ValueError(
+            f"{name} must {f'be at least {least}' if least else 'not be negative'}; got {value}."
+        )
+    return int(value)
 
 
 def as_index(values: object, name: str) -> Tensor:

@@ -17,6 +17,7 @@ from linear_operator.operators import DiagLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_finite, require_small
+from gpyx.core.inference import lasting_tensors
 
 if TYPE_CHECKING:
     from gpyx.core.wrapper import ApproximationKernel
@@ -74,6 +75,7 @@ class DeferredLinearOperator(_AwaitsNoise):
         self.x1, self.x2, self.scale, self.handle = x1, x2, scale, handle
         self.kernel = handle.kernel
 
+    @lasting_tensors()
     def with_noise(self, noise: Tensor) -> LinearOperator:
         """Build the approximation for noise variances of shape `(*batch, n)`."""
         if self.x1 is not self.x2 and not torch.equal(self.x1, self.x2):

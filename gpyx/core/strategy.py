@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpyx.core.checks import require_finite
 from gpyx.core.deferred import DeferredLinearOperator
+from gpyx.core.inference import lasting_tensors
 
 
 class Posterior(Protocol):
@@ -60,6 +61,7 @@ class PredictionStrategy:
         """`Posterior.predict`, with the residuals as the first column."""
         return self._posterior_for(features).predict(features)
 
+    @lasting_tensors()
     def _posterior_for(self, features: Tensor) -> Any:
         require_finite(features, "the test inputs")
         # GPyTorch keeps the strategy when a model is cast or moved.

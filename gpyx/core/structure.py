@@ -104,6 +104,8 @@ def stationary_terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
 def _terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
     # Comparing `forward` admits subclasses, unless they compute something else.
     forward = type(kernel).forward
+    if type(kernel).covar_dist is not Kernel.covar_dist or type(kernel).__call__ is not Kernel.__call__:
+        return None
     if forward is kernels.ScaleKernel.forward:
         # ScaleKernel has already applied its base kernel's active_dims.
         terms = _terms(kernel.base_kernel, x)

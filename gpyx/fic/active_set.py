@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import pairwise_distances_argmin
 from torch import Tensor
 
-from gpyx.core.checks import MAX_DENSE_ENTRIES, require_choice, require_finite, require_small
+from gpyx.core.checks import MAX_DENSE_ENTRIES, checked_count, require_choice, require_finite, require_small
 from gpyx.core.cross import cross_kernel
 from gpyx.core.structure import metric_coordinates
 
@@ -61,9 +61,8 @@ def select_active_set(
     if not isinstance(method, str):
         return _given(x, method)
     require_choice(method, "The active set", RULES)
-    for name, value, least in (("num_inducing", num_inducing, 0), ("num_candidates", num_candidates, 1)):
-        if not isinstance(value, int | np.integer) or value < least:
-            raise ValueError(f"{name} must be an integer of at least {least}; got {value!r}.")
+    checked_count(num_inducing, "num_inducing")
+    checked_count(num_candidates, "num_candidates", 1)
     given = {"kernel": kernel, "noise": noise, "y": y}
     needed = list(given)[: GREEDY_RULES.index(method) + 1] if method in GREEDY_RULES else []
     if missing := [name for name in needed if given[name] is None]:

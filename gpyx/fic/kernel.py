@@ -123,9 +123,12 @@ class FICKernel(ApproximationKernel):
     def _prior(self, scale: Tensor) -> Prior:
         return Prior(self.base_kernel, self.inducing_points, scale, self.approximation)
 
+    def extra_repr(self) -> str:
+        return f"num_inducing={self.inducing_points.shape[-2]}, approximation={self.approximation!r}"
+
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # A greedy selection may have stopped at another number of points than this kernel's.
         saved, points = state_dict.get(prefix + "inducing_points"), self.inducing_points
-        if saved is not None and saved.shape[-2] != points.shape[-2]:
-            points.data = points.new_empty(*points.shape[:-2], saved.shape[-2], points.shape[-1])
+        if saved is not None and (saved.shape[:-2], saved.shape[-1]) == (points.shape[:-2], points.shape[-1]):
+            points.data = saved.to(points, copy=True)
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -25,7 +25,7 @@ from gpyx.models.memo import Memo
 from gpyx.models.mixin import PredictionMixin
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.prediction import Prediction
-from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.models.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
 from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
 
 WARM_START_TOLERANCE = 0.5
@@ -65,10 +65,9 @@ class ReadyModel(PredictionMixin, ExactGP):
         self.mean_module = BasisMean(basis, data.x.shape[-1])
         self.covar_module = covar_module
         self.to(data.x)
-        variance = self._start(overwrite=False)
+        variance = self.set_starting_values(overwrite=False)
         if learns_noise:
-            floor = 1e-8 if data.x.dtype == torch.float64 else 1e-6
-            likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(floor * variance)
+            likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(noise_floor(variance))
         self._predictor = Memo[Any]()
 
     @property
@@ -98,7 +97,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         """
         vector, sizes = ParameterVector(self), self.warm_start_sizes()
         given = vector.get()
-        self._start(overwrite=True)
+        self.set_starting_values(overwrite=True)
         fresh = vector.get()
         starts = [fresh] if np.allclose(given, fresh, atol=1e-3) else [given, fresh]
         if not sizes and len(starts) == 1:
@@ -179,19 +178,19 @@ class ReadyModel(PredictionMixin, ExactGP):
         return isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
 
     @torch.no_grad()
-    def _start(self, *, overwrite: bool) -> Tensor:
+    def set_starting_values(self, *, overwrite: bool) -> Tensor:
         """Set starting values, and return the variance about the trend that they share out."""
         (x,) = self.train_inputs
-        variance = self._variance_about_trend(self.train_targets)
+        variance = residual_variance(self._trend_columns(), self.train_targets)
         start_kernel(self.covar_module.base_kernel, x, 0.9 * variance, overwrite=overwrite)
         if not self._has_row_noise:
             start_parameter(self.likelihood.noise_covar, "noise", 0.1 * variance, overwrite=overwrite)
         return variance
 
-    def _variance_about_trend(self, values: Tensor) -> Tensor:
-        (x,) = self.train_inputs
-        centred = x if callable(self.mean_module.basis) else x - x[0] + self.mean_module.origin
-        return residual_variance(self.mean_module.columns(centred), values)
+    def _trend_columns(self) -> Tensor:
+        """At the training rows, taken about one of them, since the trend may have no origin yet."""
+        (x,), mean = self.train_inputs, self.mean_module
+        return mean.columns(x if callable(mean.basis) else x - x[0] + mean.origin).detach()
 
     @contextmanager
     def _on_subset(self, size: int | None) -> Iterator[None]:
@@ -241,10 +240,17 @@ class ReadyModel(PredictionMixin, ExactGP):
 
         return self._predictor.get(self._state, build)
 
-    def _state(self) -> list[Tensor]:
+    def _state(self) -> list[Tensor | str]:
         """All that a prediction rests on."""
         row_noise = [self.likelihood.noise] if self._has_row_noise else []
-        return [*self.train_inputs, self.train_targets, *row_noise, *self.parameters(), *self.buffers()]
+        return [
+            *self.train_inputs,
+            self.train_targets,
+            *row_noise,
+            *self.parameters(),
+            *self.buffers(),
+            self.covar_module.extra_repr(),
+        ]
 
     def _clear_cache(self) -> None:
         super()._clear_cache()

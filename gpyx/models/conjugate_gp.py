@@ -14,13 +14,12 @@ from gpytorch.priors import GammaPrior
 from scipy import stats
 from torch import Tensor
 
-from gpyx.core.checks import require_choice
+from gpyx.core.checks import checked_count, require_choice
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.data import training_data
 from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.prediction import Prediction, normal_crps
 from gpyx.models.vecchia_gp import vecchia_kernel
-from gpyx.vecchia.graphs import checked_count
 
 DEFAULT_LENGTHSCALES = (1 / 27, 1 / 9, 1 / 3, 1.0, 3.0)
 """As multiples of the starting lengthscale, which is half the spread of the inputs."""
@@ -106,7 +105,7 @@ class ConjugateGP(ReadyModel):
         super().__init__(data, vecchia_kernel(data, scaled, options), basis=basis)
         self.likelihood.noise_covar.raw_noise_constraint.lower_bound.zero_()
         self.prior_shape = _positive(prior_shape, "prior_shape").item()
-        variance = self._start(overwrite=False).item()
+        variance = self.set_starting_values(overwrite=False).item()
         self.prior_scale = _positive(variance if prior_scale is None else prior_scale, "prior_scale").item()
         # The closed form has no use for it, but `sample_posterior` has.
         prior = GammaPrior(*data.x.new_tensor([self.prior_shape, self.prior_scale]))
@@ -118,12 +117,10 @@ class ConjugateGP(ReadyModel):
         if self.lengthscales.shape[1] not in (1, kernel.lengthscale.shape[-1]):
             raise ValueError(f"Each candidate needs 1 or {kernel.lengthscale.shape[-1]} lengthscales.")
         self.noise_ratios = _positive(noise_ratio, "noise_ratio").ravel()
-        self.score, self.num_folds = score, checked_count(num_folds, "num_folds")
+        self.score, self.num_folds = score, checked_count(num_folds, "num_folds", 2)
         self.scores: Tensor | None = None
         if self.posterior_shape <= 1:
             raise ValueError("With so few rows the posterior has no finite variance. Raise prior_shape.")
-        if num_folds < 2:
-            raise ValueError(f"num_folds must be at least 2; got {num_folds}.")
         if self._has_choice and self.covar_module.plans.rule.is_tied_to_rows:
             raise ValueError("Given indices fit no fold. Pass one lengthscale and one noise_ratio with them.")
 

@@ -16,6 +16,7 @@ from gpytorch.models.exact_prediction_strategies import prediction_strategy
 from torch import Tensor
 from torch.special import ndtr
 
+from gpyx.core.checks import checked_count
 from gpyx.core.low_rank import singular_root
 from gpyx.core.notices import each_warning_once
 from gpyx.means import find_basis_mean
@@ -26,7 +27,6 @@ from gpyx.models.fitting import holding_plans
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.posterior_density import PosteriorDensity
 from gpyx.models.prediction import as_prediction, tail_probability
-from gpyx.vecchia.graphs import checked_count
 from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
 
 MAX_R_HAT, MAX_DIVERGENT_SHARE = 1.2, 0.05
@@ -97,8 +97,7 @@ class PosteriorDraws:
             **options: Those of a ready-made model's `predict`. Other models take `noise=False` for the
                 latent function, and pass any other option to their likelihood.
         """
-        if not checked_count(num_draws, "num_draws"):
-            raise ValueError("num_draws must be at least 1.")
+        checked_count(num_draws, "num_draws", 1)
         draws = np.linspace(0, len(self) - 1, min(num_draws, len(self))).round().astype(int)
         is_normal = options.get("noise") is False or not isinstance(self._model.likelihood, LaplaceLikelihood)
         x = x.clone() if isinstance(x, Tensor) else deepcopy(x)

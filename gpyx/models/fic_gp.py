@@ -13,13 +13,12 @@ from torch.nn.utils.parametrize import register_parametrization
 from gpyx.core.checks import require_choice
 from gpyx.fic.active_set import GREEDY_RULES, RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
-from gpyx.means import orthonormalizer
 from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
 from gpyx.models.data import TrainingData, new_inputs, training_data
 from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.lbfgs import Curvature
 from gpyx.models.parameters import ParameterVector
-from gpyx.models.starting_values import column_spreads
+from gpyx.models.starting_values import column_spreads, least_squares_residuals
 
 MAX_SELECTIONS = 3
 """The most times that `fit` chooses the active set anew."""
@@ -114,10 +113,10 @@ class FICGP(ReadyModel):
         return optimizer.result(optimizer.maximize()[1])
 
     def _select(self, rule: str) -> Tensor:
-        (x,), y, mean = self.train_inputs, self.train_targets.double(), self.mean_module
-        columns = mean.columns(x if callable(mean.basis) else x - x[0] + mean.origin).detach()
-        orthonormal = columns.double() @ orthonormalizer(columns)
-        residuals = y - orthonormal @ (orthonormal.mT @ y)
+        (x,), residuals = (
+            self.train_inputs,
+            least_squares_residuals(self._trend_columns(), self.train_targets),
+        )
         kernel = self.covar_module.base_kernel
         return select_active_set(
             x, method=rule, kernel=kernel, y=residuals, noise=self.noise, **self._selection

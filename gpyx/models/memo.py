@@ -1,10 +1,12 @@
-"""A cached result that notices when the tensors behind it have changed."""
+"""A cached result that notices when the tensors or options behind it have changed."""
 
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
+
+from gpyx.core.inference import lasting_tensors
 
 Result = TypeVar("Result")
 
@@ -13,21 +15,27 @@ class Memo(Generic[Result]):
     """Compares values, since writes to `.data` leave no other trace. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._kept: tuple[list[Tensor], Result] | None = None
+        self._kept: tuple[list[Tensor | str], Result] | None = None
 
-    def get(self, state: Callable[[], list[Tensor]], build: Callable[[], Result]) -> Result:
+    @lasting_tensors()
+    def get(self, state: Callable[[], list[Tensor | str]], build: Callable[[], Result]) -> Result:
         """The last result of `build`, or a new one if `state` differs from what that call left."""
         if self._kept is None or not _are_equal(self._kept[0], state()):
             result = build()
-            self._kept = [tensor.detach().clone() for tensor in state()], result
+            self._kept = (
+                [part.detach().clone() if isinstance(part, Tensor) else part for part in state()],
+                result,
+            )
         return self._kept[1]
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_kept": None}
 
 
-def _are_equal(first: list[Tensor], second: list[Tensor]) -> bool:
+def _are_equal(first: list[Tensor | str], second: list[Tensor | str]) -> bool:
     return len(first) == len(second) and all(
         a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+        if isinstance(a, Tensor) and isinstance(b, Tensor)
+        else a == b
         for a, b in zip(first, second, strict=True)
     )

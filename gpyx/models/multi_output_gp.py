@@ -19,7 +19,7 @@ from gpyx.models.base import ReadyModel, checked_variances, default_kernel
 from gpyx.models.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
 from gpyx.models.output_mean import MultiOutputMean
 from gpyx.models.prediction import Prediction
-from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.models.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
 from gpyx.models.vecchia_gp import vecchia_kernel
 
 
@@ -93,9 +93,9 @@ class MultiOutputGP(ReadyModel):
         constraint = GreaterThan(torch.zeros(q), torch.exp, torch.log)
         self.likelihood = HadamardGaussianLikelihood(q, noise_constraint=constraint, task_feature_index=-1)
         self.to(data.x)
-        variances = self._start(overwrite=False)
+        variances = self.set_starting_values(overwrite=False)
         if noise is None:
-            constraint.lower_bound.copy_((1e-8 if data.x.dtype == torch.float64 else 1e-6) * variances)
+            constraint.lower_bound.copy_(noise_floor(variances))
         else:
             self.likelihood.noise = self._per_output(noise)
             self.likelihood.requires_grad_(False)
@@ -156,7 +156,7 @@ class MultiOutputGP(ReadyModel):
         return (self.noise if noise is True else self._per_output(noise))[x[:, -1].long()]
 
     @torch.no_grad()
-    def _start(self, *, overwrite: bool) -> Tensor:
+    def set_starting_values(self, *, overwrite: bool) -> Tensor:
         (x,), y = self.train_inputs, self.train_targets
         if not isinstance(self.mean_module, MultiOutputMean):
             # The base constructor calls this before the modules for several outputs are in place.

@@ -124,7 +124,7 @@ class PosteriorDensity(ParameterVector):
 @torch.no_grad()
 def _set_starting_values(model: ExactGP) -> None:
     if isinstance(model, ReadyModel):
-        model._start(overwrite=True)
+        model.set_starting_values(overwrite=True)
         return
     y, covariance = model.train_targets, model(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()
     if not isinstance(covariance, DeferredLinearOperator):

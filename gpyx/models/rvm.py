@@ -216,7 +216,7 @@ class RVM(ReadyModel):
         return torch.cat([table[self._relevant], table[len(self.center_numbers) :]]).squeeze(-1)
 
     @torch.no_grad()
-    def _start(self, *, overwrite: bool) -> Tensor:
+    def set_starting_values(self, *, overwrite: bool) -> Tensor:
         (x,), y = self.train_inputs, self.train_targets
         variance = residual_variance(x.new_ones(len(x), 1), y)
         start_kernel(self.covar_module.base_kernel, x, x.new_ones(()), overwrite=overwrite)

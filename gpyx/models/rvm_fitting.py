@@ -208,7 +208,7 @@ class Recipe:
     def _subset(self, num_rows: int, num_centers: int) -> tuple[Observations, Tensor]:
         # Rows and centres are shuffled alike, so centres that are training rows are among those drawn.
         rows = shuffled(len(self._observations.x), self._observations.x.device)[:num_rows]
-        limit = min(num_centers, self._limits.max_candidates or num_centers)
+        limit = min(num_centers, self._num_candidates() or num_centers)
         return self._for_tuning.subset(rows), candidates(self._kernel, limit)
 
     def _problem(self, data: Observations, numbers: Tensor) -> Problem:
@@ -219,8 +219,8 @@ class Recipe:
         active = problem.empty()
         if start is not None and len(start[0]):
             size = problem.weighting.num_functions
-            columns = (start[0].unsqueeze(-1) // size == problem.design.numbers).int().argmax(-1)
-            active = problem.at(columns * size + start[0] % size, start[1])
+            kept, columns = (start[0].unsqueeze(-1) // size == problem.design.numbers).nonzero().unbind(1)
+            active = problem.at(columns * size + start[0][kept] % size, start[1][kept])
             active = active if active.is_valid else problem.update(problem.empty())
         return Search(problem, active, tolerance=tolerance, max_vectors=self._limits.max_vectors)
 

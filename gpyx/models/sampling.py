@@ -13,12 +13,12 @@ from scipy.optimize import approx_fprime
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gpyx.core.checks import checked_count
 from gpyx.core.notices import each_warning_once
 from gpyx.models.draws import PosteriorDraws
 from gpyx.models.fitting import Optimizer, holding_plans
 from gpyx.models.posterior_density import PosteriorDensity
 from gpyx.rvm.prior import ARDPrior
-from gpyx.vecchia.graphs import checked_count
 
 MAX_SAMPLED = 200
 """The most hyperparameters that are sampled: their curvature takes a gradient for each."""

@@ -12,10 +12,20 @@ from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.means import orthonormalizer
 
 
+def least_squares_residuals(columns: Tensor, y: Tensor) -> Tensor:
+    """In float64."""
+    orthonormal = columns.double() @ orthonormalizer(columns)
+    return y.double() - orthonormal @ (orthonormal.mT @ y.double())
+
+
+def noise_floor(variance: Tensor) -> Tensor:
+    """The least noise variance to learn, for targets with this variance about their trend."""
+    return (1e-8 if variance.dtype == torch.float64 else 1e-6) * variance
+
+
 def residual_variance(columns: Tensor, y: Tensor) -> Tensor:
     """The variance of `y` about its least-squares trend; where that is zero, a positive stand-in."""
-    orthonormal, targets = columns.double() @ orthonormalizer(columns), y.double()
-    residuals = targets - orthonormal @ (orthonormal.mT @ targets)
+    residuals, targets = least_squares_residuals(columns, y), y.double()
     size = targets.square().mean()
     candidates = (residuals.square().mean(), targets.var(correction=0), size)
     return next((value for value in candidates if value > 1e-26 * size), size + 1).to(y)

@@ -15,7 +15,7 @@ from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
 from gpyx.models.data import TrainingData, as_vector, encode_labels, training_data
 from gpyx.models.fitting import FitResult, Optimizer
 from gpyx.models.prediction import ResponsePrediction
-from gpyx.models.starting_values import start_kernel, start_parameter
+from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.latent.likelihood import FAMILIES, LaplaceLikelihood
 
@@ -157,11 +157,13 @@ class LaplaceVecchiaGP(VecchiaGP):
         return [] if self.likelihood.exposure is None else ["exposure"]
 
     @torch.no_grad()
-    def _start(self, *, overwrite: bool) -> Tensor:
+    def set_starting_values(self, *, overwrite: bool) -> Tensor:
         likelihood, y = self.likelihood, self.train_targets
         rough = likelihood.family.rough_latent(y) - likelihood.offset(likelihood.exposure, y)
         variance = (
-            y.new_ones(()) if likelihood.family_name == "bernoulli" else self._variance_about_trend(rough)
+            y.new_ones(())
+            if likelihood.family_name == "bernoulli"
+            else residual_variance(self._trend_columns(), rough)
         )
         variance = variance.clamp(1e-3, 10)
         start_kernel(self.covar_module.base_kernel, self.train_inputs[0], 0.7 * variance, overwrite=overwrite)

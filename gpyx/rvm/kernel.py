@@ -81,6 +81,9 @@ class RVMKernel(ApproximationKernel):
         index = self.prior.index
         return index[index < len(self.centers)]
 
+    def extra_repr(self) -> str:
+        return f"bias={self.bias}, variance={self.variance!r}"
+
     def basis(self, numbers: Tensor, train_x: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         """The function from inputs `(*batch, t, d)` to the float64 columns `numbers`, `(*batch, k, t)`."""
         points = self._points(numbers, train_x)

@@ -8,7 +8,7 @@ from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.core.checks import require_finite
+from gpyx.core.checks import checked_count, require_finite
 from gpyx.core.strategy import noise_variances
 from gpyx.rvm.design import MAX_ENTRIES
 from gpyx.rvm.evidence import ActiveSet
@@ -155,5 +155,5 @@ def set_noise(likelihood: Likelihood, noise: float) -> None:
 def require_positive(**limits: int | None) -> None:
     """Refuse limits below one."""
     for name, limit in limits.items():
-        if limit is not None and limit < 1:
-            raise ValueError(f"{name} must be at least 1; got {limit}.")
+        if limit is not None:
+            checked_count(limit, name, 1)

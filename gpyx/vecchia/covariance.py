@@ -105,12 +105,18 @@ class MemberKernel:
 
         GPyTorch lets a kernel ignore that argument, and users' kernels often assume equal inputs with it.
         """
-        rows = torch.arange(_PROBE_ROWS + 1, device=x.device) % len(x)
-        first, second = x[rows[:-1]], x[rows[1:]]
+        # Rows may be stored with near ones together, so the pairs are at all gaps.
+        steps = torch.arange(_PROBE_ROWS, device=x.device)
+        rows, gaps = steps * len(x) // _PROBE_ROWS, 1 + steps**3 * len(x) // (2 * _PROBE_ROWS**3)
+        first, second = x[rows], x[(rows + gaps) % len(x)]
         with _SquareSpotter() as spotter:
             diagonal = self._diagonal(first, second)
-        matrix = self._matrix(first, second)
-        return not spotter.has_seen and bool((diagonal - matrix.diagonal()).norm() <= 1e-2 * diagonal.norm())
+        expected, epsilon = self._matrix(first, second).diagonal(), torch.finfo(diagonal.dtype).eps
+        error, size, variation = (
+            part.norm() for part in (diagonal - expected, expected, self._diagonal(first, first) - expected)
+        )
+        tolerance = torch.minimum(epsilon**0.4 * size, 0.1 * variation + 10 * epsilon * size)
+        return not spotter.has_seen and bool(error <= tolerance)
 
     def _diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = (x.expand(*self.kernel.batch_shape, -1, -1) for x in (x1, x2))

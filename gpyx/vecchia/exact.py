@@ -6,16 +6,12 @@ from linear_operator import LinearOperator
 from linear_operator.operators import (
     CholLinearOperator,
     DenseLinearOperator,
-    MatmulLinearOperator,
     TriangularLinearOperator,
 )
 from torch import Tensor
 
 from gpyx.core.cross import cross_covariance
 from gpyx.core.low_rank import identity_like, jittered_cholesky
-
-MAX_DENSE_ROWS = 2048
-"""The most test rows whose exact covariance is computed at once."""
 
 
 class DenseCovariance(DenseLinearOperator):
@@ -32,14 +28,11 @@ class DenseCovariance(DenseLinearOperator):
 def exact_posterior(
     kernel: Kernel, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, new_x: Tensor
 ) -> tuple[Tensor, LinearOperator]:
-    """`Posterior.predict` by dense algebra in float64. Cost: O(n^3 + n^2 t), and O(n t^2) if t is small."""
+    """`Posterior.predict` by dense algebra in float64. Cost: O(n^3 + n^2 t + n t^2)."""
     scale = scale[..., None, None]
     lower, _ = jittered_cholesky(scale * cross_covariance(kernel, x, x) + noise.double().diag_embed())
     explained = torch.linalg.solve_triangular(lower, scale * cross_covariance(kernel, x, new_x), upper=False)
     means = (explained.mT @ torch.linalg.solve_triangular(lower, columns.double(), upper=False)).to(x.dtype)
-    if new_x.shape[-2] > MAX_DENSE_ROWS:
-        explained = explained.to(x.dtype)
-        return means, kernel(new_x) * scale + MatmulLinearOperator(-explained.mT, explained)
     prior = scale * cross_covariance(kernel, new_x, new_x)
     # The subtraction leaves rounding errors of the size of the prior, which must not make variances negative.
     covariance = prior * (1 + 1e-12 * identity_like(prior)) - explained.mT @ explained

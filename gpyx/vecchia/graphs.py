@@ -1,13 +1,12 @@
 """Orderings and conditioning sets: who comes first, and who is conditioned on whom."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gpyx.core.checks import as_index, require_choice, require_small
+from gpyx.core.checks import as_index, checked_count, require_choice, require_small
 from gpyx.vecchia.backends import MAX_COMPILED_WIDTH
 from gpyx.vecchia.grouping import merge_neighborhoods, rows_of_blocks
 from gpyx.vecchia.mesh import mesh_blocks
@@ -144,14 +143,6 @@ class GraphRule:
         else:
             order = np.arange(len(points))
         return torch.from_numpy(order).to(points.points.device)
-
-
-def checked_count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer; got {value!r}.")
-    if int(value) < 0:
-        raise ValueError(f"{name} must not be negative; got {value}.")
-    return int(value)
 
 
 def padding_last(neighbors: Tensor) -> Tensor:

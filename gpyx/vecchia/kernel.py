@@ -11,14 +11,14 @@ from gpytorch.likelihoods import Likelihood
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import require_choice
+from gpyx.core.checks import checked_count, require_choice
 from gpyx.core.distributed import Ranks, current_ranks
 from gpyx.core.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.core.strategy import Posterior, PredictionStrategy
 from gpyx.core.wrapper import ApproximationKernel
 from gpyx.vecchia.batch import Batch, Member
 from gpyx.vecchia.conditionals import conditional_weights, rescaled
-from gpyx.vecchia.graphs import GraphRule, checked_count
+from gpyx.vecchia.graphs import GraphRule
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
 from gpyx.vecchia.latent.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
@@ -122,6 +122,9 @@ class VecchiaKernel(ApproximationKernel):
         with self.plans.holding(), self.shards.holding():
             yield
 
+    def extra_repr(self) -> str:
+        return f"num_neighbors={self.num_neighbors}, variant={self.variant!r}, prediction={self.prediction!r}"
+
     def is_stale(self) -> bool:
         return (self.plans if current_ranks() is None else self.shards).is_stale
 
@@ -165,7 +168,7 @@ class VecchiaKernel(ApproximationKernel):
         if kind in ("response", "nearest") or self._is_exact(batch):
             # Points in gaps would get all of so few rows anyway, so one factorisation may serve all.
             is_small = self._num_prediction_neighbors is None and columns.shape[-2] <= min(4 * count, 256)
-            return ResponsePosterior(batch, columns, max(count, columns.shape[-2]) if is_small else count)
+            return ResponsePosterior(batch, columns, count, is_small)
         return LatentPosterior(self._systems(batch, kind), batch, columns, count)
 
     def prediction_strategy(

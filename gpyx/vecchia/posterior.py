@@ -11,7 +11,7 @@ from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.core.low_rank import identity_like
 from gpyx.core.strategy import PredictionStrategy
 from gpyx.vecchia.batch import Batch
-from gpyx.vecchia.exact import MAX_DENSE_ROWS, DenseCovariance, exact_posterior
+from gpyx.vecchia.exact import DenseCovariance, exact_posterior
 from gpyx.vecchia.members import compact
 from gpyx.vecchia.operator import VecchiaLinearOperator
 from gpyx.vecchia.pattern import Pattern
@@ -20,29 +20,37 @@ from gpyx.vecchia.regression import MAX_SMALL_SET, Regressor, TestSets
 from gpyx.vecchia.search import inverse_permutation
 from gpyx.vecchia.sequence import SequentialRegressor
 
-_MAX_ROWS_IN_BLOCKS = 128
+MAX_EXACT_ROWS = 2048
+"""The most test rows whose exact covariance is computed; four times as many where blocks would be wide."""
 
 
 class ResponsePosterior:
     """A `Posterior` that conditions test points on nearby observations.
 
     Small test sets get a plain covariance matrix, which suits batches of them; large ones a sparse factor.
+
+    Args:
+        prefers_exact: Whether small test sets see all rows, even if those are more than `num_neighbors`.
     """
 
-    def __init__(self, batch: Batch, columns: Tensor, num_neighbors: int) -> None:
+    def __init__(
+        self, batch: Batch, columns: Tensor, num_neighbors: int, prefers_exact: bool = False
+    ) -> None:
         self._batch, self._members, self._columns = batch, batch.members, columns
-        self._sees_all_rows = columns.shape[-2] <= num_neighbors
+        self._max_exact = MAX_EXACT_ROWS if prefers_exact else 0
+        if (n := columns.shape[-2]) <= num_neighbors:
+            self._max_exact = MAX_EXACT_ROWS * (4 if n > 128 else 1)
         self._regressors = [Regressor(*member, num_neighbors) for member in batch]
         # Its outer third of the neighbours fades, so that as many count in full.
         self._sequential = [SequentialRegressor(*member, 3 * num_neighbors // 2) for member in batch]
 
     def predict(self, x: Tensor, *, in_sequence: bool = False) -> tuple[Tensor, LinearOperator]:
         """With `in_sequence`, test points keep the caller's order, and roots are Cholesky factors."""
-        (n, k), t, batch = self._columns.shape[-2:], x.shape[-2], self._batch
+        k, t, batch = self._columns.shape[-1], x.shape[-2], self._batch
         if not t:
             shape = torch.broadcast_shapes(self._members.shape, x.shape[:-2], self._columns.shape[:-2])
             return x.new_empty(*shape, 0, k), DenseCovariance(x.new_empty(*shape, 0, 0))
-        if self._sees_all_rows and (t <= MAX_DENSE_ROWS or n > _MAX_ROWS_IN_BLOCKS):
+        if t <= self._max_exact:
             return exact_posterior(batch.kernel, batch.x, batch.noise, batch.scale, self._columns, x)
         return self._on_observations(self._sequential, x) if in_sequence else self._approximate(x)
 

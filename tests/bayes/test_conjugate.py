@@ -8,7 +8,7 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy import integrate, stats
 
 import gpyx
-from gpyx.models.conjugate_gp import _crps
+from gpyx.models.prediction import normal_crps
 from gpyx.vecchia.search import PointSet
 from tests.support import assert_near, load_reference, wave
 
@@ -60,7 +60,7 @@ def test_intervals_and_samples_are_student_t():
 def test_crps_is_its_integral():
     below = integrate.quad(lambda value: stats.norm.cdf(value, 0, 2) ** 2, -40, 0.7)[0]
     above = integrate.quad(lambda value: stats.norm.sf(value, 0, 2) ** 2, 0.7, 40)[0]
-    assert _crps(torch.tensor(0.7), torch.tensor(2.0)).item() == pytest.approx(below + above, rel=1e-5)
+    assert normal_crps(torch.tensor(0.7), torch.tensor(2.0)).item() == pytest.approx(below + above, rel=1e-5)
 
 
 @pytest.mark.parametrize("score", ["crps", "rmspe"])

@@ -93,7 +93,8 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_all_neighbours_give_the_exact_gp(name, device):
+def test_all_neighbours_give_the_exact_gp(name, device, monkeypatch):
+    monkeypatch.setattr(gpyx.vecchia.posterior, "MAX_EXACT_ROWS", 0)
     x, y, new_x = (part.to(device) for part in (rows([25, 10]), torch.randn(35).double(), rows([3, 3])))
     kernel, results = KERNELS[name](), []
     for covar_module in kernel, gpyx.VecchiaKernel(kernel, 34):

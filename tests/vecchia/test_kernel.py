@@ -71,6 +71,30 @@ def test_all_neighbors_give_the_exact_gp(n, m, backend):
     )
 
 
+def test_blocks_of_all_rows_predict_as_the_exact_gp(backend, monkeypatch):
+    monkeypatch.setattr(gpyx.vecchia.posterior, "MAX_EXACT_ROWS", 0)
+    (x, y), new_x = wave(60), wave(7, seed=1)[0]
+    actual, expected = (StockGP(x, y, k).eval()(new_x) for k in (gpyx.VecchiaKernel(matern(), 59), matern()))
+    assert_near(actual.mean, expected.mean, 1e-7)
+    assert_near(actual.covariance_matrix, expected.covariance_matrix, 1e-7)
+
+
+def test_many_points_from_few_rows_have_settled_variances_that_their_samples_share():
+    model = gpyx.VecchiaGP(*wave(200))
+    first, second = (model.predict(wave(2500, seed=1)[0], noise=False) for _ in range(2))
+    expected = first.variance
+    model.covar_module.base_kernel.outputscale = 50.0
+    assert_near(second.variance, expected)
+    assert (second.sample(300).var(0) / expected).median() == pytest.approx(1, abs=0.1)
+
+
+def test_a_wrong_diagonal_is_noticed_among_rows_that_lie_close():
+    x = torch.linspace(0, 1, 900).double().unsqueeze(-1)
+    user, plain = AssumesEqualInputs(), AssumesEqualInputs.__base__()
+    values = [log_likelihood(StockGP(x, x[:, 0].sin(), gpyx.VecchiaKernel(k, 5))) for k in (user, plain)]
+    assert_near(*values)
+
+
 def test_no_neighbors_give_independent_rows(backend):
     x, y = wave(20)
     expected = log_density(1.4 * torch.eye(20).double(), y)

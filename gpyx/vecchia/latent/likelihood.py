@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from gpyx.core.checks import require_choice, require_finite
 from gpyx.core.deferred import DeferredLinearOperator
 from gpyx.core.families import PLAIN_FAMILIES, SHAPED_FAMILIES, Family
+from gpyx.core.inference import lasting_tensors
 from gpyx.core.strategy import Posterior, PredictionStrategy
 from gpyx.means import BasisMean
 from gpyx.vecchia.backends import MAX_PORTABLE_ROWS
@@ -171,6 +172,7 @@ class LaplaceMarginal:
         )
         return result["log_likelihood"]
 
+    @lasting_tensors()
     def solve(self, y: Tensor, mean: Tensor, columns: Tensor | None = None) -> dict[str, Tensor]:
         """Find each member's mode. Returns fields of `laplace.Working`, batched, in the caller's order."""
         likelihood, prior = self._likelihood, self.latent.lazy_covariance_matrix.evaluate_kernel()
