@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from sklearn.calibration import calibration_curve
 from torch import Tensor
 
+from gpyx.core.families import Bernoulli
 from gpyx.models.base import ReadyModel
 from gpyx.models.data import as_vector, new_inputs
 from gpyx.models.prediction import as_prediction
@@ -26,6 +27,8 @@ def band(
 ) -> Axes:
     """Draw the mean and a central interval of a model with one input, over its data.
 
+    Counts are drawn over their exposure, and for two classes there is no interval.
+
     Args:
         model: A fitted ready-made model.
         x: Where to predict. By default 400 points over the data and a tenth beyond each end.
@@ -35,14 +38,13 @@ def band(
     """
     inputs, targets = _training_rows(model, 1, options)
     x = _axis(inputs[:, 0], 400, 0.1) if x is None else new_inputs(x, inputs, model.feature_names)[:, 0]
-    x = x.sort().values
-    prediction = _predict(model, x, options)
+    prediction, order = _predict(model, x, options), x.argsort()
     ax = ax or plt.subplots(figsize=(7, 3.8), layout="constrained")[1]
     if options.get("noise") is not False or not hasattr(model.likelihood, "family"):
         ax.plot(*_arrays(inputs[:, 0], targets), ".", color="0.35", markersize=3, label="data", zorder=1)
-    ax.plot(*_arrays(x, prediction.mean), color="C0", label="mean")
-    if hasattr(prediction, "interval"):
-        places, lower, upper = _arrays(x, *prediction.interval(level))
+    ax.plot(*_arrays(x[order], prediction.mean[order]), color="C0", label="mean")
+    if not _is_binary(prediction):
+        places, lower, upper = _arrays(*(part[order] for part in (x, *prediction.interval(level))))
         ax.fill_between(
             places, lower, upper, color="C0", alpha=0.25, linewidth=0, label=f"{100 * level:g}% interval"
         )
@@ -100,7 +102,7 @@ def calibration(prediction: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         ax: Where to draw. By default a new figure.
     """
     prediction = as_prediction(prediction)
-    if getattr(prediction, "is_binary", False):
+    if _is_binary(prediction):
         is_second = as_vector(y, "y", len(prediction.mean))
         observed, promised = calibration_curve(
             *_arrays(is_second, prediction.mean), n_bins=10, strategy="quantile"
@@ -125,9 +127,13 @@ def _training_rows(model: ReadyModel, num_dims: int, options: dict[str, Any]) ->
     if not isinstance(model, ReadyModel):
         raise TypeError("Pass a ready-made model, such as a VecchiaGP or an estimator's model_.")
     (x,), y = model.train_inputs, model.train_targets
+    if (exposure := getattr(model.likelihood, "exposure", None)) is not None:
+        y = y / exposure
     if hasattr(model, "num_outputs"):
-        if "output" not in options:
-            raise ValueError("The model has several outputs. Choose one, as in output=0.")
+        if options.get("output") not in range(model.num_outputs):
+            raise ValueError(
+                f"The model has several outputs. Pass output=, from 0 to {model.num_outputs - 1}."
+            )
         x, y = x[x[:, -1] == options["output"], :-1], y[x[:, -1] == options["output"]]
     if x.shape[-1] != num_dims:
         raise ValueError(f"The model has {x.shape[-1]} inputs. A band shows one, and maps show two.")
@@ -142,6 +148,10 @@ def _predict(model: ReadyModel, x: Tensor, options: dict[str, Any]) -> Any:
     if prediction.mean.dim() != 1:
         raise ValueError("The model has more than two classes. Draw the columns of predict(x).mean.")
     return prediction
+
+
+def _is_binary(prediction: Any) -> bool:
+    return isinstance(getattr(prediction, "family", None), Bernoulli)
 
 
 def _axis(values: Tensor, count: int, margin: float) -> Tensor:

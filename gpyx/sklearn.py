@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+from gpytorch.kernels import Kernel, ScaleKernel
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import LabelEncoder
@@ -36,6 +37,12 @@ class _Estimator(BaseEstimator):
         # Fitting changes a kernel in place, and an estimator's parameters must stay as they were given.
         arguments = deepcopy(self.get_params(deep=False))
         options = arguments.pop("options") or {}
+        kernel = arguments["kernel"]
+        is_bare = isinstance(kernel, Kernel) and not any(
+            isinstance(part, ScaleKernel) for part in kernel.modules()
+        )
+        if is_bare and self._model is not RVM:
+            arguments["kernel"] = ScaleKernel(kernel)
         model = type(self)._model(x, y, **arguments, **options, **fixed)
         model.feature_names = list(getattr(self, "feature_names_in_", [])) or None
         result = fit(model, progress=False)
@@ -68,7 +75,9 @@ class _Regressor(RegressorMixin, _Estimator):
             noise: True for those of new observations, False for the latent function's, or a noise variance.
         """
         if not return_std:
-            return self._predicted(X, "mean", noise=False)[0]
+            check_is_fitted(self)
+            # Gaussian noise leaves the mean alone and may be unknown; any other family has a link.
+            return self._predicted(X, "mean", noise=hasattr(self.model_.likelihood, "family"))[0]
         mean, variance = self._predicted(X, "mean", "variance", noise=noise)
         return mean, np.sqrt(variance)
 

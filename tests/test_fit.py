@@ -81,3 +81,29 @@ def test_minibatches_spare_a_stock_model_passes_over_the_data(monkeypatch):
 
 def counted(function, calls):
     return lambda *arguments: calls.append(None) or function(*arguments)
+
+
+def test_a_plain_exact_gp_above_the_cholesky_size_gets_its_exact_likelihood():
+    x, y = wave(60)
+    with gpytorch.settings.max_cholesky_size(10):
+        result = gpyx.fit(model := StockGP(x, y, ScaleKernel(MaternKernel())))
+    assert result.converged and result.log_likelihood == pytest.approx(log_likelihood(model).item(), abs=1e-6)
+
+
+def test_a_constant_mean_finds_a_large_offset():
+    x, y = wave(150)
+    kernels = (gpyx.VecchiaKernel(ScaleKernel(MaternKernel()), 8) for _ in range(2))
+    models = (StockGP(x, y + shift, next(kernels), mean=gpytorch.means.ConstantMean()) for shift in (0, 1000))
+    plain, shifted = (gpyx.fit(model).log_likelihood for model in models)
+    assert shifted == pytest.approx(plain, abs=0.01)
+
+
+def test_integer_inputs_behind_an_embedding():
+    rows, kernel = torch.arange(40).unsqueeze(-1), gpyx.VecchiaKernel(MaternKernel(), 5)
+    network = torch.nn.Sequential(torch.nn.Embedding(40, 1), torch.nn.Flatten())
+    model = StockGP(torch.rand(40, 1), torch.randn(40), kernel, network=network)
+    model.set_train_data(rows, strict=False)
+    before = log_likelihood(model)
+    assert (
+        gpyx.fit(model, max_steps=3).log_likelihood > before and model.likelihood.noise.dtype == torch.float32
+    )

@@ -162,3 +162,14 @@ def test_calibration_of_two_classes():
     probability = torch.rand(50_000)
     ax = gpyx.plot.calibration(gpyx.models.rvm.ClassPrediction(probability), torch.rand(50_000) < probability)
     np.testing.assert_allclose(*ax.lines[1].get_data(), atol=0.03)
+
+
+def test_scores_refuse_targets_that_the_family_cannot_give():
+    counts = ResponsePrediction(normal(torch.zeros(2), torch.ones(2)), Poisson())
+    with pytest.raises(ValueError, match="whole numbers"):
+        gpyx.scores(counts, [1.5, 2])
+
+
+def test_a_numpy_boolean_is_no_noise_variance():
+    model = MODELS["vecchia"](X)
+    assert_near(model.predict(X[:3], noise=np.True_).variance, model.predict(X[:3]).variance)

@@ -13,7 +13,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import gpyx
 import gpyx.sklearn
 from gpyx.sklearn import FICRegressor, RVMClassifier, RVMRegressor, VecchiaClassifier, VecchiaRegressor
-from tests.support import wave
+from tests.support import LargestTensor, wave
 
 X, Y = (part.numpy() for part in wave(150))
 NEW_X, TRUTH = (part.numpy() for part in wave(60, noise=0, seed=1))
@@ -72,3 +72,20 @@ def test_an_estimator_is_its_ready_made_model():
     model, fitted = gpyx.RVM(X, Y), RVMRegressor().fit(X, Y)
     assert fitted.log_marginal_likelihood_value_ == pytest.approx(gpyx.fit(model).log_likelihood)
     assert fitted.relevance_.tolist() == model.relevance_index.tolist()
+
+
+def test_a_bare_kernel_gets_an_output_scale():
+    assert FICRegressor(RBFKernel(), num_inducing=25).fit(X, 100 * Y).score(NEW_X, 100 * TRUTH) > 0.95
+
+
+def test_counts_are_predicted_on_their_own_scale():
+    counts = np.exp(2 + Y).round()
+    fitted = VecchiaRegressor(num_neighbors=10, options={"likelihood": "poisson"}).fit(X, counts)
+    assert fitted.score(NEW_X, np.exp(2 + TRUTH)) > 0.8
+
+
+def test_many_predictions_from_few_rows_factor_them_once():
+    fitted = VecchiaRegressor().fit(X, Y)
+    with LargestTensor() as largest:
+        fitted.predict(np.tile(NEW_X, (20, 1)), return_std=True)
+    assert largest.elements < 2 * 150 * 1200

@@ -217,13 +217,13 @@ class ReadyModel(PredictionMixin, ExactGP):
         return ["noise"] if self._has_row_noise else []
 
     def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
-        if noise is True and self._has_row_noise:
+        if is_true(noise) and self._has_row_noise:
             raise ValueError(
                 "Each training row has its own noise, so that of new rows is unknown. "
                 "Pass their variances as noise=, or noise=False for the latent function."
             )
         if np.ndim(noise) == 0:
-            noise = (self.noise if noise is True else x.new_tensor(float(noise))).expand(len(x))
+            noise = (self.noise if is_true(noise) else x.new_tensor(float(noise))).expand(len(x))
         return checked_variances(as_vector(noise, "noise", len(x)).to(x))
 
     @torch.no_grad()
@@ -271,6 +271,11 @@ def _gaussian_likelihood(data: TrainingData, noise: Any) -> GaussianLikelihood |
         likelihood.noise = checked_variances(data.x.new_tensor([float(noise)]))
         likelihood.requires_grad_(False)
     return likelihood
+
+
+def is_true(noise: Any) -> bool:
+    """Whether `noise` asks for new observations, and is not the variance 1."""
+    return noise is True or noise is np.True_
 
 
 def checked_variances(variances: Tensor) -> Tensor:

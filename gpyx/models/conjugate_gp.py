@@ -45,7 +45,7 @@ class StudentPrediction(Prediction):
         half_width = float(widening) * (upper - self.mean)
         return self.mean - half_width, self.mean + half_width
 
-    def log_density(self, y: Tensor) -> Tensor:
+    def _log_density(self, y: Tensor) -> Tensor:
         nu = self.degrees_of_freedom
         scale = (self.variance * (1 - 2 / nu)).sqrt()
         return torch.distributions.StudentT(nu, self.mean, scale, validate_args=False).log_prob(y)

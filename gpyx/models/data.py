@@ -117,11 +117,10 @@ def as_floats(values: Any, name: str) -> Tensor:
         values,
         dtype=[np.float64, np.float32],
         order="C",
-        copy=True,
         ensure_all_finite=False,
         ensure_2d=False,
         allow_nd=True,
         ensure_min_samples=0,
         input_name=name,
     )
-    return torch.from_numpy(array)
+    return torch.tensor(array, device="cpu")

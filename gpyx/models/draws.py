@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from gpyx.core.checks import checked_count
+from gpyx.core.families import Family
 from gpyx.core.low_rank import singular_root
 from gpyx.core.notices import each_warning_once
 from gpyx.means import find_basis_mean
@@ -27,7 +28,6 @@ from gpyx.models.fitting import holding_plans
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.posterior_density import PosteriorDensity
 from gpyx.models.prediction import as_prediction, tail_probability
-from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
 
 MAX_R_HAT, MAX_DIVERGENT_SHARE = 1.2, 0.05
 """Beyond either, a run of 100 draws or more gives a warning."""
@@ -99,7 +99,7 @@ class PosteriorDraws:
         """
         checked_count(num_draws, "num_draws", 1)
         draws = np.linspace(0, len(self) - 1, min(num_draws, len(self))).round().astype(int)
-        is_normal = options.get("noise") is False or not isinstance(self._model.likelihood, LaplaceLikelihood)
+        family = None if options.get("noise") is False else getattr(self._model.likelihood, "family", None)
         x = x.clone() if isinstance(x, Tensor) else deepcopy(x)
 
         def visit(numbers: list[int], read: Callable[[int, Any], Tensor]) -> list[Tensor]:
@@ -107,7 +107,7 @@ class PosteriorDraws:
                 self._set_middle()
                 return [read(k, self._predict_at(draws[k], x, options)).to(self._dtype) for k in numbers]
 
-        return MixturePrediction(visit, len(draws), is_normal)
+        return MixturePrediction(visit, len(draws), family)
 
     @torch.no_grad()
     def _set_middle(self) -> None:
@@ -162,16 +162,16 @@ class MixturePrediction:
     Args:
         visit: Calls its second argument with the number and the prediction of each listed component.
         size: The number of components.
-        is_normal: Whether they are normal. If not, intervals are quantiles of samples.
+        family: That of non-Gaussian observations, whose intervals are quantiles of samples.
     """
 
     def __init__(
         self,
         visit: Callable[[list[int], Callable[[int, Any], Tensor]], list[Tensor]],
         size: int,
-        is_normal: bool,
+        family: Family | None,
     ) -> None:
-        self._visit, self._is_normal = visit, is_normal
+        self._visit, self.family = visit, family
         moments = visit(list(range(size)), lambda _, part: torch.stack([part.mean, part.variance]))
         self._means, self._variances = torch.stack(moments, 1)
         self.mean = self._means.mean(0)
@@ -182,9 +182,9 @@ class MixturePrediction:
         tail = tail_probability(level)
         return self._quantile(tail), self._quantile(1 - tail)
 
-    def log_density(self, y: Tensor) -> Tensor:
+    def log_density(self, y: Any) -> Tensor:
         """Of each row's own distribution at `y`. It computes every component again."""
-        parts = self._visit(list(range(len(self._means))), lambda _, part: part.log_density(y.to(part.mean)))
+        parts = self._visit(list(range(len(self._means))), lambda _, part: part.log_density(y))
         return torch.stack(parts).logsumexp(0) - log(len(parts))
 
     def sample(self, n: int = 1) -> Tensor:
@@ -202,7 +202,7 @@ class MixturePrediction:
 
     @torch.no_grad()
     def _quantile(self, probability: float) -> Tensor:
-        if not self._is_normal:
+        if self.family is not None:
             return self._sorted_samples[int(probability * _QUANTILE_SAMPLES)]
         means, deviations = self._means.double(), self._variances.double().sqrt().clamp_min(1e-300)
         # The mixture's quantile lies between those of its components.

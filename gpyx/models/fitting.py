@@ -1,16 +1,20 @@
 """`fit`, and the optimiser that the models' fitting recipes share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from gpytorch import settings
+from gpytorch.kernels import InducingPointKernel
+from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gpyx.core.checks import require_small
 from gpyx.core.distributed import current_ranks
 from gpyx.core.notices import each_warning_once
 from gpyx.core.wrapper import ApproximationKernel
@@ -177,7 +181,7 @@ def fit(
     model holds the best parameters so far, and `KeyboardInterrupt` is raised as usual.
 
     Args:
-        model: A ready-made model, or any `ExactGP`.
+        model: A ready-made model, or any `ExactGP`. Without a gpyx kernel it is factored densely.
         progress: Whether to show a progress bar. By default it appears on a terminal after two seconds.
         standard_errors: Whether to compute them, which takes two more gradients for each parameter.
         tolerance: Stop when less than this many nats, in total, are left to gain.
@@ -194,9 +198,26 @@ def fit(
         if hasattr(model, "fit_with"):
             result = model.fit_with(optimizer)
         else:
+            _centre_constant_mean(model)
             _warm_start_on_minibatches(optimizer)
             result = optimizer.result(optimizer.maximize_with_refreshes()[1])
     return replace(result, standard_errors=find_standard_errors(model)) if standard_errors else result
+
+
+@torch.no_grad()
+def _centre_constant_mean(model: ExactGP) -> None:
+    """From zero, the output scale would take up a large offset of the targets, and leave a plateau."""
+    mean = getattr(model, "mean_module", None)
+    if isinstance(mean, ConstantMean) and not isinstance(model.likelihood, LaplaceLikelihood):
+        raw, centre = mean.raw_constant, model.train_targets.mean(-1)
+        is_untouched = (
+            raw.requires_grad
+            and not raw.any()
+            and not any(mean.named_priors())
+            and not any(mean.constraints())
+        )
+        if is_untouched and centre.isfinite().all():
+            raw.copy_(centre if centre.shape == raw.shape else centre.mean())
 
 
 def _warm_start_on_minibatches(optimizer: Optimizer) -> None:
@@ -232,10 +253,17 @@ def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
 
 @contextmanager
 def _training_in_float64(model: ExactGP) -> Iterator[None]:
-    dtype = model.train_inputs[0].dtype
+    dtype = next(
+        part.dtype for part in (*model.train_inputs, *model.parameters()) if part.is_floating_point()
+    )
+    n, is_structured = model.train_targets.shape[-1], bool(_approximations(model))
+    if not is_structured and not any(isinstance(part, InducingPointKernel) for part in model.modules()):
+        require_small((n, n), "Fitting an exact GP", "Wrap its kernel in a VecchiaKernel or a FICKernel.")
     try:
         model.double().train()
-        yield
+        # A line search cannot work with the random log-determinants that GPyTorch uses for larger matrices.
+        with nullcontext() if is_structured else settings.max_cholesky_size(model.train_targets.numel()):
+            yield
     finally:
         model.to(dtype).eval()
 

@@ -15,7 +15,7 @@ from gpyx.core.checks import require_finite
 from gpyx.core.structure import output_indices
 from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.means import BasisMean
-from gpyx.models.base import ReadyModel, checked_variances, default_kernel
+from gpyx.models.base import ReadyModel, checked_variances, default_kernel, is_true
 from gpyx.models.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
 from gpyx.models.output_mean import MultiOutputMean
 from gpyx.models.prediction import Prediction
@@ -153,7 +153,7 @@ class MultiOutputGP(ReadyModel):
         return checked_variances(variances).expand(self.num_outputs)
 
     def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
-        return (self.noise if noise is True else self._per_output(noise))[x[:, -1].long()]
+        return (self.noise if is_true(noise) else self._per_output(noise))[x[:, -1].long()]
 
     @torch.no_grad()
     def set_starting_values(self, *, overwrite: bool) -> Tensor:

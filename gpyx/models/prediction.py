@@ -12,7 +12,9 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.families import Bernoulli, Family
+from gpyx.core.checks import require_small
+from gpyx.core.families import Family
+from gpyx.models.data import as_floats
 from gpyx.vecchia.latent.likelihood import LaplaceMarginal
 
 _INTERVAL_DRAWS = 4000
@@ -42,12 +44,16 @@ class Prediction:
         half_width = NormalDist().inv_cdf(1 - tail_probability(level)) * self.variance.sqrt()
         return self.mean - half_width, self.mean + half_width
 
-    def log_density(self, y: Tensor) -> Tensor:
+    def log_density(self, y: Any) -> Tensor:
         """Of each row's own distribution at `y`, `(t,)`."""
+        return self._log_density(as_targets(y, self.mean))
+
+    def _log_density(self, y: Tensor) -> Tensor:
         return torch.distributions.Normal(self.mean, self.variance.sqrt(), validate_args=False).log_prob(y)
 
     def sample(self, n: int = 1) -> Tensor:
         """Joint draws, `(n, t)`, from torch's global generator."""
+        require_small((n, self.mean.numel()), "This sample", "Draw fewer at a time.")
         return sum(
             (part.zero_mean_mvn_samples(n) for part in self._covariances),
             self.mean.expand(n, *self.mean.shape),
@@ -59,16 +65,16 @@ class ResponsePrediction:
 
     Attributes:
         latent: The normal prediction on the scale of the link.
+        family: The distribution of an observation, given that.
     """
 
     def __init__(self, latent: Prediction, family: Family) -> None:
-        self.latent, self._family = latent, family
+        self.latent, self.family = latent, family
         self.mean = family.predictive_mean(latent.mean, latent.variance)
-        self.is_binary = isinstance(family, Bernoulli)
 
     @cached_property
     def variance(self) -> Tensor:
-        return self._family.predictive_variance(self.latent.mean, self.latent.variance)
+        return self.family.predictive_variance(self.latent.mean, self.latent.variance)
 
     @torch.no_grad()
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
@@ -80,24 +86,25 @@ class ResponsePrediction:
         ends = []
         with seeded(mean.device):
             for centre, sd in zip(mean.split(500), self.latent.variance.sqrt().split(500), strict=True):
-                draws = self._family.distribution(centre.unsqueeze(-1) + sd.unsqueeze(-1) * strata).sample()
+                draws = self.family.distribution(centre.unsqueeze(-1) + sd.unsqueeze(-1) * strata).sample()
                 ends.append(
                     torch.stack([draws.kthvalue(k).values for k in (rank + 1, _INTERVAL_DRAWS - rank)])
                 )
         lower, upper = torch.cat(ends, 1)
         return lower, upper
 
-    def log_density(self, y: Tensor) -> Tensor:
+    def log_density(self, y: Any) -> Tensor:
         """By the trapezoidal rule, which resolves a likelihood up to 50 times narrower than the latent."""
+        y = as_targets(y, self.mean)
         grid = torch.linspace(-8, 8, 801, dtype=y.dtype, device=y.device)
         log_weights, parts = (-grid.square() / 2).log_softmax(0), []
         for chunk in torch.stack([y, self.latent.mean, self.latent.variance.sqrt()]).split(2000, 1):
             value, centre, sd = chunk.unsqueeze(-1)
-            parts.append((self._family.log_density(value, centre + sd * grid) + log_weights).logsumexp(-1))
+            parts.append((self.family.log_density(value, centre + sd * grid) + log_weights).logsumexp(-1))
         return torch.cat(parts)
 
     def sample(self, n: int = 1) -> Tensor:
-        return self._family.distribution(self.latent.sample(n)).sample()
+        return self.family.distribution(self.latent.sample(n)).sample()
 
 
 def as_prediction(source: Any) -> Any:
@@ -110,6 +117,14 @@ def as_prediction(source: Any) -> Any:
             raise TypeError("The distribution has several tasks. Select one, as in distribution[..., 0].")
         return Prediction(source.mean, [source.lazy_covariance_matrix])
     return source
+
+
+def as_targets(y: Any, mean: Tensor) -> Tensor:
+    """`y` in the shape and the dtype of a prediction's mean."""
+    targets = as_floats(y, "y")
+    if targets.shape not in (mean.shape, (*mean.shape, 1)):
+        raise ValueError(f"y has shape {tuple(targets.shape)}, but the prediction has {tuple(mean.shape)}.")
+    return targets.to(mean).view_as(mean)
 
 
 def normal_crps(errors: Tensor, deviations: Tensor) -> Tensor:

@@ -14,9 +14,11 @@ from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpyx.core.checks import require_choice
+from gpyx.core.families import Bernoulli
 from gpyx.models.base import ReadyModel
 from gpyx.models.data import encode_labels, new_inputs, training_data
 from gpyx.models.fitting import FitResult, Optimizer
+from gpyx.models.parameters import frozen
 from gpyx.models.prediction import Prediction
 from gpyx.models.rvm_fitting import Limits, Recipe
 from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
@@ -44,8 +46,8 @@ class ClassPrediction:
     mean: Tensor
 
     @property
-    def is_binary(self) -> bool:
-        return self.mean.dim() == 1
+    def family(self) -> Bernoulli | None:
+        return Bernoulli() if self.mean.dim() == 1 else None
 
     @property
     def variance(self) -> Tensor:
@@ -170,13 +172,17 @@ class RVM(ReadyModel):
             warnings.warn(message, stacklevel=3)
         return result
 
-    def predict(self, x: Any, *, noise: Any = True) -> Prediction | ClassPrediction:  # type: ignore[override]
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> Any:
         """Predict at the rows of `x` from the relevance vectors alone. Puts the model in eval mode.
 
         Args:
             x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
             noise: In regression: True for new observations, False for the latent function, or the noise
                 variances of the new rows, as a number or `(t,)`.
+            joint: Without effect, since no row's prediction depends on the others.
+
+        Returns:
+            A `Prediction`, or for a classifier a `ClassPrediction`.
         """
         x = new_inputs(x, self.train_inputs[0], self.feature_names)
         self.eval()
@@ -195,6 +201,10 @@ class RVM(ReadyModel):
         if self.classes is not None:
             del result["noise"]
         return result
+
+    def _standard_errors(self) -> dict[str, Tensor]:
+        with frozen(*([] if self.learn_kernel else [self.covar_module.base_kernel])):
+            return super()._standard_errors()
 
     @torch.no_grad()
     def _linear_estimates(self) -> dict[str, Estimate]:

@@ -7,8 +7,14 @@ from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 from torch import Tensor
 
 from gpyx.core.checks import require_finite
-from gpyx.models.data import as_floats
-from gpyx.models.prediction import Prediction, as_prediction, normal_crps, seeded, tail_probability
+from gpyx.models.prediction import (
+    Prediction,
+    as_prediction,
+    as_targets,
+    normal_crps,
+    seeded,
+    tail_probability,
+)
 
 _CRPS_DRAWS = 200
 
@@ -47,14 +53,14 @@ def known_targets(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
     """`y` as a tensor like the prediction's mean, and where it is not NaN."""
     if not hasattr(prediction, "interval"):
         raise TypeError("Class probabilities have no intervals. Pass prediction.mean to sklearn.metrics.")
-    mean, targets = prediction.mean, as_floats(y, "y")
-    if targets.shape not in (mean.shape, (*mean.shape, 1)):
-        raise ValueError(f"y has shape {tuple(targets.shape)}, but the prediction has {tuple(mean.shape)}.")
-    targets = targets.to(mean).view_as(mean)
+    mean, targets = prediction.mean, as_targets(y, prediction.mean)
     is_known = ~targets.isnan()
     if not is_known.any():
         raise ValueError("There is no target to compare with.")
     require_finite(targets.where(is_known, 0.0).reshape(len(mean), -1), "y", "Set it to NaN to leave it out.")
+    family = getattr(prediction, "family", None)
+    if family is not None and not family.is_possible(targets[is_known]).all():
+        raise ValueError(f"y must be {family.values}. For labels, pass y == model.classes[1].")
     return targets, is_known
 
 

@@ -131,7 +131,7 @@ class LaplaceVecchiaGP(VecchiaGP):
         Args:
             exposure: For counts: a number, or one for each row. By default it is one.
         """
-        if not isinstance(noise, bool):
+        if not isinstance(noise, bool | np.bool_):
             raise TypeError("Non-Gaussian observations have no noise variance, so noise is True or False.")
         latent = super().predict(x, noise=False, joint=joint)
         if np.ndim(exposure):

@@ -10,6 +10,7 @@ from linear_operator.operators import (
 )
 from torch import Tensor
 
+from gpyx.core.checks import require_small
 from gpyx.core.cross import cross_covariance
 from gpyx.core.low_rank import identity_like, jittered_cholesky
 
@@ -29,9 +30,19 @@ def exact_posterior(
     kernel: Kernel, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, new_x: Tensor
 ) -> tuple[Tensor, LinearOperator]:
     """`Posterior.predict` by dense algebra in float64. Cost: O(n^3 + n^2 t + n t^2)."""
-    scale = scale[..., None, None]
+    n, scale = x.shape[-2], scale[..., None, None]
+    size = max(n, new_x.shape[:-1].numel())
+    require_small((n, size), "A prediction from all rows", "Use fewer neighbours, or fewer rows at a time.")
     lower, _ = jittered_cholesky(scale * cross_covariance(kernel, x, x) + noise.double().diag_embed())
-    explained = torch.linalg.solve_triangular(lower, scale * cross_covariance(kernel, x, new_x), upper=False)
+    if lower.dim() == 2:
+        # The sets go side by side, since broadcasting would copy the factor for each.
+        cross = scale * cross_covariance(kernel, x, new_x.flatten(0, -2))
+        explained = torch.linalg.solve_triangular(lower, cross, upper=False)
+        explained = explained.unflatten(1, new_x.shape[:-1]).movedim(0, -2)
+    else:
+        explained = torch.linalg.solve_triangular(
+            lower, scale * cross_covariance(kernel, x, new_x), upper=False
+        )
     means = (explained.mT @ torch.linalg.solve_triangular(lower, columns.double(), upper=False)).to(x.dtype)
     prior = scale * cross_covariance(kernel, new_x, new_x)
     # The subtraction leaves rounding errors of the size of the prior, which must not make variances negative.

@@ -81,7 +81,7 @@ def test_given_indices_masks_and_points():
         ({"method": [[0.0, 1.0, 2.0]]}, r"shape \(u, 2\)"),
         ({"method": "likelihood", "kernel": RBFKernel()}, "needs noise and y"),
         ({"method": "likelihood", "kernel": RBFKernel(), "noise": 0.1, "y": [1, 2]}, "y has 2 values"),
-        ({"num_inducing": -1}, "at least 0"),
+        ({"num_inducing": -1}, "not be negative"),
         ({"kernel": RBFKernel(batch_shape=torch.Size([2]))}, "no batch axes"),
     ],
 )
