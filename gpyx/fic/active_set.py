@@ -6,9 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel
-from sklearn.cluster import KMeans
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.metrics import pairwise_distances_argmin
 from torch import Tensor
 
 from gpyx.core.checks import MAX_DENSE_ENTRIES, checked_count, require_choice, require_finite, require_small
@@ -127,6 +124,11 @@ def _subset(x: Tensor, size: int, generator: np.random.Generator) -> tuple[Tenso
 
 def _kmeans(x: Tensor, size: int, kernel: Kernel | None, seed: int) -> Tensor:
     """Rows stand in for the centres, since a mean of angles or of category codes may be no valid input."""
+    # scikit-learn takes as long to import as GPyTorch does.
+    from sklearn.cluster import KMeans
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.metrics import pairwise_distances_argmin
+
     if kernel is None:
         spread = x.double().std(0)
         coordinates = (x.double() - x.double().mean(0)) / spread.where(spread > 0, 1.0)

@@ -11,7 +11,7 @@ import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import GammaPrior
-from scipy import stats
+from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from gpyx.core.checks import checked_count, require_choice
@@ -41,7 +41,7 @@ class StudentPrediction(Prediction):
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         nu, (_, upper) = self.degrees_of_freedom, self._normal.interval(level)
-        widening = stats.t.isf((1 - level) / 2, nu) * sqrt(1 - 2 / nu) / stats.norm.isf((1 - level) / 2)
+        widening = stdtrit(nu, (1 - level) / 2) * sqrt(1 - 2 / nu) / ndtri((1 - level) / 2)
         half_width = float(widening) * (upper - self.mean)
         return self.mean - half_width, self.mean + half_width
 

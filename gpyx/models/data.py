@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.utils import check_array
 from torch import Tensor
 
 from gpyx.core.checks import require_finite
@@ -113,6 +112,9 @@ def as_floats(values: Any, name: str) -> Tensor:
         values = np.ma.filled(values.astype(float), np.nan)
     if np.asarray(values).dtype.kind in "mM":
         raise TypeError(f"{name} holds dates or durations. Convert them to numbers in a unit of your choice.")
+    # scikit-learn takes as long to import as GPyTorch does.
+    from sklearn.utils import check_array
+
     array = check_array(
         values,
         dtype=[np.float64, np.float32],

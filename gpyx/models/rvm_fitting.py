@@ -41,6 +41,7 @@ TUNING_SIZE = (4000, 2000)
 NARROWING_SIZE = (16_000, 2000)
 """The most rows and centres on which its overall width is then checked."""
 STREAMED_CANDIDATES = 4096
+CANDIDATES_PER_VECTOR = 60
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Recipe:
         finally:
             if learn_kernel:
                 self._vector.set(self._kept)
+        numbers = self._enough_of(numbers)
         problem = self._problem(self._observations, numbers)
         search = self._search(problem, start, optimizer.tolerance)
         num_rows = len(self._observations.x)
@@ -112,6 +114,20 @@ class Recipe:
         if self._observations.targets.dim() == 1:
             return max(storable, min(STREAMED_CANDIDATES, int(limits.max_entries**0.5)) - 1, 1)
         return max(storable, 256)
+
+    def _enough_of(self, numbers: Tensor) -> Tensor:
+        """Streaming costs the square of the candidates, and a model of few vectors needs few."""
+        limits, data = self._limits, self._observations
+        storable = limits.max_entries // len(data.x) - 1
+        if (
+            limits.max_candidates
+            or len(numbers) <= storable + 1
+            or not self._kernel.centers.is_floating_point()
+        ):
+            return numbers
+        pilot = self._trial(*self._subset(*TUNING_SIZE), 0.0, None)
+        count = max(storable, 1024, CANDIDATES_PER_VECTOR * len(pilot.active))
+        return candidates(self._kernel, count) if count < len(numbers) - 1 else numbers
 
     def _learn_kernel(self, all_numbers: Tensor) -> Start:
         """Leave the best kernel in the model, and return its columns as a start for the last search."""
@@ -192,9 +208,18 @@ class Recipe:
 
     @torch.no_grad()
     def _trial(
-        self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
+        self,
+        data: Observations,
+        numbers: Tensor,
+        price: float,
+        position: np.ndarray | None,
+        start: Start = None,
     ) -> "_Trial":
-        self._vector.set(position)
+        """Search at these parameters of the kernel, or without touching the current ones."""
+        if position is None:
+            position = self._vector.get()
+        else:
+            self._vector.set(position)
         problem = self._problem(data, numbers)
         search = self._search(problem, start, 0.05)
         search.run(12, restart=False)

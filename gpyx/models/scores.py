@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 from torch import Tensor
 
 from gpyx.core.checks import require_finite
@@ -33,6 +32,9 @@ def scores(prediction: Any, y: Any, *, level: float = 0.95) -> dict[str, float]:
         is estimated from 200 seeded draws unless the prediction is normal; `interval_score`, the width plus
         2 / (1 - level) times any miss; and `coverage`.
     """
+    # scikit-learn takes as long to import as GPyTorch does.
+    from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
+
     prediction, tail = as_prediction(prediction), tail_probability(level)
     targets, is_known = known_targets(prediction, y)
     truth, mean, lower, upper = (
