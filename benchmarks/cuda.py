@@ -10,18 +10,11 @@ import torch
 from gpytorch.kernels import InducingPointKernel, MaternKernel, ScaleKernel
 
 import gpyx
-from benchmarks.harness import StockGP, median_time, timed
+from benchmarks.harness import StockGP, median_time, timed, wave
 
 NUM_NEIGHBORS, NUM_INDUCING = 30, 1000
 BLOCKS_PER_BATCH = 100_000
 """Autograd keeps about ten arrays of a batch's blocks, which is 8 GB."""
-
-
-def data(n, d, device):
-    torch.manual_seed(0)
-    x = torch.rand(n, d, dtype=torch.float64)
-    y = (6 * x[:, 0]).sin() * (3 * x[:, -1]).cos() + 0.1 * torch.randn(n)
-    return x.to(device), y.to(device)
 
 
 def measure(name, step, device):
@@ -74,14 +67,14 @@ def batched_autograd(model):
 
 
 def vecchia(n, device):
-    model = StockGP(*data(n, 2, device), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), NUM_NEIGHBORS))
+    model = StockGP(*wave(n, 2, device), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), NUM_NEIGHBORS))
     ours = measure("VecchiaKernel", model.step, device)
     theirs = measure("Batched autograd", batched_autograd(model), device)
     print(f"{theirs / ours:.1f}x faster. Targets at 1,000,000 rows on an H100: 100 ms, and 5x.")
 
 
 def fic(n, device):
-    x, y = data(n, 8, device)
+    x, y = wave(n, 8, device)
     base, points = ScaleKernel(MaternKernel(2.5, ard_num_dims=8)), x[:NUM_INDUCING]
     model = StockGP(x, y, gpyx.FICKernel(base, points, learn_inducing_points=True))
     ours = measure("FICKernel", model.step, device)

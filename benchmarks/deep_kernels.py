@@ -27,7 +27,7 @@ from torch import nn
 
 import gpyx
 from benchmarks.defaults import load
-from benchmarks.harness import THREADS, StockGP, timed
+from benchmarks.harness import THREADS, StockGP, normal_scores, timed
 
 NUM_FEATURES = 4
 CHECKPOINTS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
@@ -126,11 +126,8 @@ def predict(model, x):
 
 def score(data, seconds, training_loss, predict_test) -> Point:
     extra, (mean, variance) = timed(predict_test)
-    error = data.test_y - mean
-    log_loss = -torch.distributions.Normal(0.0, variance.sqrt()).log_prob(error).mean()
-    coverage = (error.square() < 1.96**2 * variance).float().mean()
-    rmse = error.square().mean().sqrt()
-    return Point(seconds + extra, training_loss, float(rmse), float(log_loss), float(coverage))
+    scores = normal_scores(data.test_y, mean, variance)
+    return Point(seconds + extra, training_loss, scores["rmse"], scores["log_loss"], scores["coverage"])
 
 
 def train(set_up: Callable, data: Data, budget: float) -> Iterator[Point]:

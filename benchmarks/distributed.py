@@ -13,29 +13,23 @@ from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 from torch import distributed, multiprocessing
 
 import gpyx
-from benchmarks.harness import StockGP, main, timed
-
-
-def data(n, d):
-    torch.manual_seed(0)
-    x = torch.rand(n, d, dtype=torch.float64)
-    return x, (6 * x[:, 0]).sin() * (3 * x[:, -1]).cos() + 0.1 * torch.randn(n)
+from benchmarks.harness import StockGP, main, timed, wave
 
 
 def vecchia(n=400_000):
     """Loss and backward: n = 400,000, d = 2, 30 neighbours. The first step also builds the plan."""
-    return StockGP(*data(n, 2), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 30)).step
+    return StockGP(*wave(n, 2), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 30)).step
 
 
 def fic(n=100_000):
     """Loss and backward: n = 100,000, d = 8, 500 inducing points."""
-    x, y = data(n, 8)
+    x, y = wave(n, 8)
     return StockGP(x, y, gpyx.FICKernel(ScaleKernel(MaternKernel(2.5, ard_num_dims=8)), x[:500])).step
 
 
 def rvm(n=30_000):
     """The sequential solver: n = 30,000, d = 2, 2,000 candidates."""
-    x, y = data(n, 2)
+    x, y = wave(n, 2)
     model = StockGP(x, y, gpyx.RVMKernel(RBFKernel(), x[:2000]))
     model.covar_module.base_kernel.lengthscale = 0.1
     return lambda: -gpyx.SequentialSolver(model).solve().log_likelihood

@@ -62,11 +62,24 @@ def _run_and_measure(work, *args):
     return result, int(kibibytes) * 1024 / 1e9
 
 
+def normal_scores(y, mean, variance) -> dict[str, float]:
+    """`gpyx.scores` of any package's means and variances."""
+    covariance = DiagLinearOperator(torch.as_tensor(variance))
+    return gpyx.scores(gpyx.Prediction(torch.as_tensor(mean), [covariance]), y)
+
+
 def scores(y, mean, variance) -> str:
-    """RMSE, log loss, CRPS and coverage of the 95% intervals of normal predictions."""
-    prediction = gpyx.Prediction(torch.as_tensor(mean), [DiagLinearOperator(torch.as_tensor(variance))])
+    """RMSE, log loss, CRPS and coverage of the 95% intervals."""
     template = "RMSE {rmse:.3f}, log loss {log_loss:.3f}, CRPS {crps:.3f}, coverage {coverage:.3f}"
-    return template.format(**gpyx.scores(prediction, y))
+    return template.format(**normal_scores(y, mean, variance))
+
+
+def wave(n, d, device="cpu"):
+    """Seeded uniform inputs, and a smooth function of two columns with noise."""
+    torch.manual_seed(0)
+    x = torch.rand(n, d, dtype=torch.float64)
+    y = (6 * x[:, 0]).sin() * (3 * x[:, -1]).cos() + 0.1 * torch.randn(n)
+    return x.to(device), y.to(device)
 
 
 def main(sections: dict[str, Callable], data_sections: dict[str, Callable]) -> None:

@@ -69,11 +69,15 @@ def inv_gram_logdet_from_sums(
     features: Tensor, mixed: Tensor, targets: Tensor, logdet: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`inv_gram_logdet` from `row_sums`, by Woodbury's formula. Cost: O(u^3)."""
-    capacitance = jittered_cholesky(features + identity_like(features))[0]
+    capacitance = capacitance_from_sum(features)
     explained = torch.linalg.solve_triangular(capacitance, mixed, upper=False)
-    return targets - explained.mT @ explained, logdet + 2 * capacitance.diagonal(dim1=-2, dim2=-1).log().sum(
-        -1
-    )
+    half_logdet = capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return targets - explained.mT @ explained, logdet + 2 * half_logdet
+
+
+def capacitance_from_sum(features: Tensor) -> Tensor:
+    """The lower factor of I + V'V / D, given V'V / D."""
+    return jittered_cholesky(features + identity_like(features))[0]
 
 
 def solve(factor: Tensor, diagonal: Tensor, columns: Tensor) -> Tensor:

@@ -16,7 +16,12 @@ from torch import Tensor
 from gpyx.core.checks import require_small
 from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
 from gpyx.core.distributed import Ranks
-from gpyx.core.low_rank import identity_like, inv_gram_logdet_from_sums, jittered_cholesky
+from gpyx.core.low_rank import (
+    capacitance_from_sum,
+    identity_like,
+    inv_gram_logdet_from_sums,
+    jittered_cholesky,
+)
 from gpyx.core.triangular import lower_product
 from gpyx.fic.statistics import Statistics, row_statistics
 
@@ -129,9 +134,7 @@ class Weights:
 
     def __init__(self, prior: Prior, statistics: Statistics) -> None:
         self.prior, self.statistics = prior, statistics
-        self.shrinker = _inverse(
-            jittered_cholesky(statistics.features + identity_like(statistics.features))[0]
-        )
+        self.shrinker = _inverse(capacitance_from_sum(statistics.features))
         coefficients = _product(self.shrinker.mT, _product(self.shrinker, statistics.mixed))
         self._coefficients = _product(prior.whitener.mT, coefficients) * prior.scale.sqrt()[..., None, None]
 

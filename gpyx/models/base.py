@@ -68,7 +68,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         variance = self.set_starting_values(overwrite=False)
         if learns_noise:
             likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(noise_floor(variance))
-        self._predictor = Memo[Any]()
+        self._predictor = Memo()
 
     @property
     def noise(self) -> Tensor:

@@ -1,8 +1,9 @@
 """`fit`, and the optimiser that the models' fitting recipes share."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -193,7 +194,7 @@ def fit(
         delay=0 if progress else 2,
         disable=None if progress is None else not progress,
     )
-    with bar, _training_in_float64(model), torch.enable_grad(), each_warning_once():
+    with bar, _differentiating(model):
         optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps)
         if hasattr(model, "fit_with"):
             result = model.fit_with(optimizer)
@@ -244,7 +245,7 @@ def _warm_start_on_minibatches(optimizer: Optimizer) -> None:
 def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
     """Those of the trainable parameters at their current values. An RVM's precisions count as known."""
     priors = [module for module in model.modules() if isinstance(module, ARDPrior)]
-    with _training_in_float64(model), torch.enable_grad(), each_warning_once(), frozen(*priors):
+    with _differentiating(model), frozen(*priors):
         for kernel in _approximations(model):
             kernel.eval()
         with holding_plans(model):
@@ -252,20 +253,37 @@ def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
 
 
 @contextmanager
+def _differentiating(model: ExactGP) -> Iterator[None]:
+    """The conditions under which the likelihood and its gradient are exact enough for an optimiser."""
+    with (
+        _exact_log_determinants(model),
+        _training_in_float64(model),
+        torch.enable_grad(),
+        each_warning_once(),
+    ):
+        yield
+
+
+@contextmanager
 def _training_in_float64(model: ExactGP) -> Iterator[None]:
     dtype = next(
         part.dtype for part in (*model.train_inputs, *model.parameters()) if part.is_floating_point()
     )
-    n, is_structured = model.train_targets.shape[-1], bool(_approximations(model))
-    if not is_structured and not any(isinstance(part, InducingPointKernel) for part in model.modules()):
-        require_small((n, n), "Fitting an exact GP", "Wrap its kernel in a VecchiaKernel or a FICKernel.")
     try:
         model.double().train()
-        # A line search cannot work with the random log-determinants that GPyTorch uses for larger matrices.
-        with nullcontext() if is_structured else settings.max_cholesky_size(model.train_targets.numel()):
-            yield
+        yield
     finally:
         model.to(dtype).eval()
+
+
+def _exact_log_determinants(model: ExactGP) -> AbstractContextManager[Any]:
+    """A line search cannot work with the random ones that GPyTorch uses for larger matrices."""
+    if _approximations(model):
+        return nullcontext()
+    n = model.train_targets.shape[-1]
+    if not any(isinstance(part, InducingPointKernel) for part in model.modules()):
+        require_small((n, n), "Fitting an exact GP", "Wrap its kernel in a VecchiaKernel or a FICKernel.")
+    return settings.max_cholesky_size(model.train_targets.numel())
 
 
 @contextmanager

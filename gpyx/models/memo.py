@@ -1,24 +1,22 @@
 """A cached result that notices when the tensors or options behind it have changed."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpyx.core.inference import lasting_tensors
 
-Result = TypeVar("Result")
 
-
-class Memo(Generic[Result]):
+class Memo:
     """Compares values, since writes to `.data` leave no other trace. Copies and pickles start empty."""
 
     def __init__(self) -> None:
-        self._kept: tuple[list[Tensor | str], Result] | None = None
+        self._kept: tuple[list[Tensor | str], Any] | None = None
 
     @lasting_tensors()
-    def get(self, state: Callable[[], list[Tensor | str]], build: Callable[[], Result]) -> Result:
+    def get(self, state: Callable[[], list[Tensor | str]], build: Callable[[], Any]) -> Any:
         """The last result of `build`, or a new one if `state` differs from what that call left."""
         if self._kept is None or not _are_equal(self._kept[0], state()):
             result = build()

@@ -118,15 +118,11 @@ class Recipe:
     def _enough_of(self, numbers: Tensor) -> Tensor:
         """Streaming costs the square of the candidates, and a model of few vectors needs few."""
         limits, data = self._limits, self._observations
-        storable = limits.max_entries // len(data.x) - 1
-        if (
-            limits.max_candidates
-            or len(numbers) <= storable + 1
-            or not self._kernel.centers.is_floating_point()
-        ):
+        least = max(limits.max_entries // len(data.x) - 1, 1024)
+        if limits.max_candidates or len(numbers) <= least + 1 or not self._kernel.centers.is_floating_point():
             return numbers
-        pilot = self._trial(*self._subset(*TUNING_SIZE), 0.0, None)
-        count = max(storable, 1024, CANDIDATES_PER_VECTOR * len(pilot.active))
+        _, pilot = self._short_search(*self._subset(*TUNING_SIZE))
+        count = max(least, CANDIDATES_PER_VECTOR * len(pilot))
         return candidates(self._kernel, count) if count < len(numbers) - 1 else numbers
 
     def _learn_kernel(self, all_numbers: Tensor) -> Start:
@@ -208,24 +204,22 @@ class Recipe:
 
     @torch.no_grad()
     def _trial(
-        self,
-        data: Observations,
-        numbers: Tensor,
-        price: float,
-        position: np.ndarray | None,
-        start: Start = None,
+        self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
     ) -> "_Trial":
-        """Search at these parameters of the kernel, or without touching the current ones."""
-        if position is None:
-            position = self._vector.get()
-        else:
-            self._vector.set(position)
+        self._vector.set(position)
+        problem, active = self._short_search(data, numbers, start)
+        score = active.log_evidence + float(self._log_prior()) - price * len(active)
+        return _Trial(position, problem, active, score)
+
+    @torch.no_grad()
+    def _short_search(
+        self, data: Observations, numbers: Tensor, start: Start = None
+    ) -> tuple[Problem, ActiveSet]:
         problem = self._problem(data, numbers)
         search = self._search(problem, start, 0.05)
         search.run(12, restart=False)
         problem.release()
-        score = search.active.log_evidence + float(self._log_prior()) - price * len(search.active)
-        return _Trial(position, problem, search.active, score)
+        return problem, search.active
 
     def _columns(self, data: Observations, numbers: Tensor, index: Tensor) -> Tensor:
         return self._kernel.basis(numbers[index // data.num_functions])(data.x)
