@@ -4,6 +4,7 @@ import copy
 import pickle
 import sys
 import warnings
+import weakref
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -246,7 +247,9 @@ def main(report, rank):
     distributed.init_process_group("gloo", store, timeout=timedelta(seconds=120), world_size=2, rank=rank)
     warnings.simplefilter("error")
     run_checks(CHECKS, report, distributed.barrier)
+    group = weakref.ref(distributed.group.WORLD)
     distributed.destroy_process_group()
+    assert group() is None, "The group lives on, so its threads may abort the process as it exits."
 
 
 if __name__ == "__main__":

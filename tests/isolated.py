@@ -33,5 +33,6 @@ def outcomes_of(module, folder, count=1, environment=None):
             command = [sys.executable, "-m", module, report, str(number)]
             processes.append(subprocess.Popen(command, cwd=Path(__file__).parents[1], env=environment))
             stack.callback(processes[-1].kill)
-        assert [process.wait(900) for process in processes] == [0] * count
+        codes = [process.wait(900) for process in processes]
+    assert codes == [0] * count, f"{module} exited with {codes}."
     return [json.loads(report.read_text()) for report in reports]

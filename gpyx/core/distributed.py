@@ -16,6 +16,11 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.nn import Module
 
+if distributed.is_available():
+    # This module keeps the default group of the moment in its default arguments, and the first optimiser
+    # imports it. Such a group outlives `destroy_process_group`, and its threads can abort the exit.
+    import torch.distributed.nn
+
 
 @dataclass(frozen=True)
 class Ranks:
