@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpyx.models.base import ReadyModel
+from gpyx.models.data import as_inputs
 from gpyx.models.fic_gp import FICGP
 from gpyx.models.fitting import fit
 from gpyx.models.rvm import RVM
@@ -25,6 +27,9 @@ __all__ = ["FICRegressor", "RVMClassifier", "RVMRegressor", "VecchiaClassifier",
 
 ROWS_PER_PREDICTION = 100_000
 """Longer inputs are predicted in parts, which bounds the memory."""
+
+# The models refuse inputs that are not finite, and name the row.
+_validated = partial(validate_data, dtype=np.float64, ensure_all_finite=False)
 
 
 class _Estimator(BaseEstimator):
@@ -55,7 +60,7 @@ class _Estimator(BaseEstimator):
     def _predicted(self, x: Any, *fields: str, **options: Any) -> list[np.ndarray]:
         """These attributes of the prediction, in which no row depends on the others."""
         check_is_fitted(self)
-        x, parts = validate_data(self, x, dtype=np.float64, reset=False), []
+        x, parts = as_inputs(_validated(self, x, reset=False)), []
         for start in range(0, len(x), ROWS_PER_PREDICTION):
             rows = x[start : start + ROWS_PER_PREDICTION]
             prediction = self.model_.predict(rows, **self._predict_options, **options)
@@ -66,7 +71,7 @@ class _Estimator(BaseEstimator):
 class _Regressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling."""
-        return self._fit(*validate_data(self, X, y, dtype=np.float64, y_numeric=True))
+        return self._fit(*_validated(self, X, y, y_numeric=True))
 
     def predict(self, X: Any, return_std: bool = False, *, noise: bool | float = True) -> Any:
         """The means, `(t,)`, and with `return_std` the standard deviations too.
@@ -85,7 +90,7 @@ class _Regressor(RegressorMixin, _Estimator):
 class _Classifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to `X`, `(n, d)`, and labels `y`, `(n,)`."""
-        x, y = validate_data(self, X, y, dtype=np.float64)
+        x, y = _validated(self, X, y)
         check_classification_targets(y)
         encoder = LabelEncoder().fit(y)
         count = len(encoder.classes_)

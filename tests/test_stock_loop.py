@@ -103,3 +103,15 @@ def test_new_data_and_new_parameters_leave_no_stale_cache(wrap):
     model.load_state_dict(other.state_dict())
     assert_near(model(new_x).mean, other(new_x).mean)
     assert_near(model(new_x).variance, other(new_x).variance)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda base: gpyx.VecchiaKernel(base, 119), lambda base: gpyx.FICKernel(base, X)]
+)
+def test_a_kernel_with_a_distance_of_its_own_keeps_it(wrap):
+    class CityBlock(kernels.MaternKernel):
+        def covar_dist(self, x1, x2, diag=False, **params):
+            return (x1 - x2).abs().sum(-1) if diag else torch.cdist(x1, x2, p=1)
+
+    base = CityBlock(0.5, ard_num_dims=2)
+    assert_near(log_likelihood(StockGP(X, Y, wrap(base))), log_likelihood(StockGP(X, Y, base)), 1e-7)

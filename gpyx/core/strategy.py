@@ -68,7 +68,8 @@ class PredictionStrategy:
         key = (features.dtype, features.device)
         if key not in self._posteriors:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
-                self._posteriors = {key: self._condition(*(part.to(features) for part in self._data))}
+                data = (part.to(features, copy=part.is_inference()) for part in self._data)
+                self._posteriors = {key: self._condition(*data)}
         return self._posteriors[key]
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
@@ -96,6 +97,10 @@ class PredictionStrategy:
         likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
         # Acquisition functions differentiate through the fantasy inputs.
         return type(self)(full_inputs, prior, full_targets, likelihood, detach=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A posterior is rebuilt on first use, since it may hold a factorisation that cannot be pickled."""
+        return {**self.__dict__, "_posteriors": {}}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """Copies of a model start without a strategy, as in GPyTorch."""
