@@ -59,13 +59,17 @@ def cloud(kind, n, d):
     x = torch.randn(n, d, dtype=torch.float64)
     if kind == "surface":
         return (x[:, :2] @ torch.randn(2, d, dtype=torch.float64)).tanh() + 1e4
+    if kind == "tight clusters":
+        return x[torch.randint(5, (n,))] + 1e-6 * torch.randn_like(x)
+    if kind == "outliers":
+        return x * torch.where(torch.arange(n) % 150 == 1, 1e4, 1.0).unsqueeze(-1)
     if kind == "repeated":
         return x[torch.randint(n // 20, (n,))]
     return (x > 0).double() if kind == "corners" else x
 
 
 @pytest.mark.parametrize("d", [4, 9, 64])
-@pytest.mark.parametrize("kind", ["normal", "surface", "repeated", "corners"])
+@pytest.mark.parametrize("kind", ["normal", "surface", "tight clusters", "outliers", "repeated", "corners"])
 def test_large_searches_in_many_dimensions_equal_brute_force(kind, d, device):
     x, queries = cloud(kind, 2000, d).to(device).split([1300, 700])
     points, positions = PointSet(x), torch.arange(len(x), device=device)

@@ -30,7 +30,7 @@ class _LanesType(types.Type):
         super().__init__(name="Lanes")
 
 
-_lanes = _LanesType()
+LANES_TYPE = _LanesType()
 
 
 @register_model(_LanesType)
@@ -54,12 +54,12 @@ def _row_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> 
 
 @intrinsic
 def load(typing_context: Any, array: Any, row: Any) -> Any:
-    """Row `row` of a C-contiguous float64 array of shape `(rows, LANES)`. Not bounds-checked."""
+    """Row `row` of a C-contiguous array, read as float64 of shape `(rows, LANES)`. Not bounds-checked."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.load(_row_pointer(context, builder, signature, arguments), align=8, typ=_VECTOR)
 
-    return _lanes(array, types.intp), generate
+    return LANES_TYPE(array, types.intp), generate
 
 
 @intrinsic
@@ -69,7 +69,7 @@ def store(typing_context: Any, array: Any, row: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.store(arguments[2], _row_pointer(context, builder, signature, arguments), align=8)
 
-    return types.void(array, types.intp, _lanes), generate
+    return types.void(array, types.intp, LANES_TYPE), generate
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,13 +78,16 @@ def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         operands = []
         for kind, value in zip(signature.args, arguments, strict=True):
-            if kind != _lanes:
+            if kind != LANES_TYPE:
                 first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
                 value = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
             operands.append(value)
         return emit(builder, *operands)
 
-    return lambda *kinds: (_lanes(*(kind if kind == _lanes else types.float64 for kind in kinds)), generate)
+    return lambda *kinds: (
+        LANES_TYPE(*(kind if kind == LANES_TYPE else types.float64 for kind in kinds)),
+        generate,
+    )
 
 
 def _define_arithmetic(instruction: str, *operators: Callable[..., Any]) -> None:
@@ -95,7 +98,7 @@ def _define_arithmetic(instruction: str, *operators: Callable[..., Any]) -> None
         )
 
     for function in operators:
-        overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if _lanes in (a, b) else None)
+        overload(function)(lambda a, b: (lambda a, b: apply(a, b)) if LANES_TYPE in (a, b) else None)
 
 
 _define_arithmetic("fadd", operator.add, operator.iadd)

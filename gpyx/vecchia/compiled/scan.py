@@ -1,12 +1,12 @@
 """Exact maximin ordering and nearest neighbours in many dimensions, by scanning cells of points.
 
 Many queries visit a cell while it is in the cache, and each skips it if its box is too far away. Where
-no box is, this is blocked brute force at O(n^2 d). The distances are those of the tree search, bit for bit.
+no box is, this is blocked brute force at O(n^2 d). `screen.py` does most of that work.
 """
 
 from functools import partial
 from math import isqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,13 +16,20 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from torch import Tensor
 
-from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
-from gpyx.vecchia.compiled.search import NEVER, insert, precedes, rounded
+from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, zero_unless_greater
+from gpyx.vecchia.compiled.screen import (
+    STRIP,
+    Grid,
+    as_strips,
+    exact_distance,
+    on_grid,
+    one_bound,
+    own_bounds,
+    within,
+)
+from gpyx.vecchia.compiled.search import NEVER, insert, precedes
 from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
 from gpyx.vecchia.tree import CELL_SIZE, Cells
-
-_STRIP = 4 * LANES
-"""Points whose distances from one query are summed side by side."""
 
 _QUERIES = 8 * LANES
 """Queries that visit a cell together, one for each bit of an integer."""
@@ -31,25 +38,38 @@ _SLACK = 1 + 1e-9
 """A distance may round to a tie from this far above."""
 
 
+class _Rows(NamedTuple):
+    """Points in both precisions."""
+
+    exact: np.ndarray  # (n, d)
+    snapped: np.ndarray  # (n, d), on a grid
+    unit: float  # of that grid
+
+    @classmethod
+    def of(cls, points: Tensor, grid: Grid) -> "_Rows":
+        return cls(exact := floats(points), grid.snap(exact), grid.unit)
+
+
 def maximin(cells: Cells, points: Tensor, first: int) -> Tensor:
     """Start from row `first`, and always take the row farthest from those taken.
 
     Each round goes on among the farthest rows alone for as long as none of the others could win, and then
     brings all distances up to date at once.
     """
-    rows, (n, d) = floats(points), points.shape
-    projected, members = cells.project(rows), -np.sort(-cells.members)
-    strips, distances = _strips(rows, members), np.full(n, np.inf)
+    rows, (n, d) = _Rows.of(points, Grid.around(floats(points))), points.shape
+    projected, members = cells.project(rows.exact), -np.sort(-cells.members)
+    strips, distances = as_strips(rows.snapped, members), np.full(n, np.inf)
     order, num_taken, taken = np.empty(n, np.int64), 0, np.array([first])
     while True:
         order[num_taken : num_taken + len(taken)], distances[taken] = taken, -1.0
         num_taken += len(taken)
-        arguments = (cells.boxes, members, strips, rows[taken], projected[taken], distances)
+        latest = _Rows(rows.exact[taken], rows.snapped[taken], rows.unit)
+        arguments = (cells.boxes, members, strips, rows.exact, latest, projected[taken], distances)
         in_threads(partial(_bring_closer, *arguments), len(members), len(taken) * d * 2)
         if not distances.max() > 0:
             break
-        candidates = _farthest(distances, min(4 * isqrt(n), 4 * num_taken + _STRIP, n - num_taken))
-        own = _strips(rows, np.pad(candidates, (0, -len(candidates) % _STRIP)))
+        candidates = _farthest(distances, min(4 * isqrt(n), 4 * num_taken + STRIP, n - num_taken))
+        own = as_strips(rows.snapped, np.pad(candidates, (0, -len(candidates) % STRIP)))
         taken = _take(rows, candidates, own, distances[candidates])
     # What is left coincides with points already taken.
     order[num_taken:] = np.flatnonzero(distances == 0)
@@ -61,23 +81,19 @@ def nearest(
 ) -> Tensor:
     """As the tree search's `nearest`. It is quickest if consecutive queries are near each other."""
     cell_ranks = np.where(cells.members >= 0, ranks.numpy()[cells.members], NEVER)
-    moves = cell_ranks.argsort()
-    strips = _strips(floats(points), np.take_along_axis(cells.members, moves, 1))
-    rows, result = floats(queries), np.full((len(queries), count), -1, np.int32)
-    projected = cells.project(rows)
-    arguments = (cells.boxes, np.take_along_axis(cell_ranks, moves, 1), strips, rows, projected)
-    work = partial(_nearest, *arguments, limits.long().contiguous().numpy(), result)
+    moves, grid = cell_ranks.argsort(), Grid.around(floats(points))
+    members, rows = np.take_along_axis(cells.members, moves, 1), _Rows.of(points, grid)
+    data = cells.boxes, np.take_along_axis(cell_ranks, moves, 1), as_strips(rows.snapped, members)
+    asked, result = _Rows.of(queries, grid), np.full((len(queries), count), -1, np.int32)
+    arguments = (
+        rows.exact[members.ravel()],
+        asked,
+        cells.project(asked.exact),
+        limits.long().contiguous().numpy(),
+    )
     if count:
-        in_threads(work, len(rows), len(points))
+        in_threads(partial(_nearest, *data, *arguments, result), len(queries), len(points))
     return torch.from_numpy(result)
-
-
-def _strips(rows: np.ndarray, members: np.ndarray) -> np.ndarray:
-    """The coordinates of `members` as `(strips, d, _STRIP)`, aligned with the cache lines."""
-    coordinates = rows[members.reshape(-1, _STRIP)].transpose(0, 2, 1)
-    strips = scratch(coordinates.size // LANES).reshape(coordinates.shape)
-    strips[:] = coordinates
-    return strips
 
 
 def _farthest(distances: np.ndarray, count: int) -> np.ndarray:
@@ -96,18 +112,6 @@ def _at_most(typing_context: Any, left: Any, right: Any) -> Any:
         return builder.zext(bits, ir.IntType(64))
 
     return types.int64(left, right), generate
-
-
-@inner
-def _strip_distances(strips: np.ndarray, strip: int, rows: np.ndarray, row: int) -> Any:
-    """Four independent sums keep the processor's pipelines full."""
-    a = b = c = e = broadcast(0.0)
-    for column in range(rows.shape[1]):
-        start, value = 4 * (strip * rows.shape[1] + column), rows[np.uint64(row), column]
-        to_a, to_b = load(strips, start) - value, load(strips, start + 1) - value
-        to_c, to_e = load(strips, start + 2) - value, load(strips, start + 3) - value
-        a, b, c, e = a + to_a * to_a, b + to_b * to_b, c + to_c * to_c, e + to_e * to_e
-    return a, b, c, e
 
 
 @inner
@@ -130,42 +134,45 @@ def _box_distances(boxes: np.ndarray, cell: int, lanes: np.ndarray, vector: int)
 
 
 @inner
-def _lower(strips: np.ndarray, strip: int, rows: np.ndarray, row: int, gaps: np.ndarray, at: int) -> None:
-    """Lower strip number `at` of `gaps` to the distances from a row, where those are smaller."""
-    for vector, distances in enumerate(_strip_distances(strips, strip, rows, row)):
-        store(gaps, 4 * at + vector, _minimum(load(gaps, 4 * at + vector), distances))
-
-
-@intrinsic
-def _minimum(typing_context: Any, left: Any, right: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", *arguments), *arguments)
-
-    return left(left, right), generate
+def _lower(
+    bits: int,
+    first: int,
+    members: np.ndarray,
+    points: np.ndarray,
+    rows: _Rows,
+    row: int,
+    gaps: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """Lower `gaps` and `bounds` to the distances from a row, where `bits` marks a slot from `first` on."""
+    while bits:
+        slot = first + trailing_zeros(bits)
+        bits &= bits - 1
+        gaps[slot] = min(gaps[slot], exact_distance(points, members[slot], rows.exact, row))
+        bounds[slot] = on_grid(gaps[slot], rows.unit, points.shape[1])
 
 
 @kernel
-def _take(rows: np.ndarray, candidates: np.ndarray, strips: np.ndarray, distances: np.ndarray) -> np.ndarray:
+def _take(rows: _Rows, candidates: np.ndarray, strips: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """Continue the order among `candidates`, while the farthest is ahead of where the last of them began."""
-    size, threshold = len(candidates), distances.min()
+    size, threshold = len(candidates), gaps.min()
     last = size - 1
-    while distances[last] > threshold:
+    while gaps[last] > threshold:
         last -= 1
-    gaps, taken = scratch(4 * len(strips)).reshape(-1), np.empty(size, np.int64)
-    for k in range(size):
-        gaps[k] = distances[k]
+    bounds, taken = np.empty(STRIP * len(strips), np.float32), np.empty(size, np.int64)
+    for k in range(len(bounds)):
+        bounds[k] = on_grid(gaps[k], rows.unit, strips.shape[1]) if k < size else -1.0
     for count in range(size):
-        largest = 0.0
+        largest, choice = 0.0, 0
         for k in range(size):
-            largest = max(largest, gaps[k])
-        largest, choice = rounded(largest), 0
-        while largest > 0 and rounded(gaps[choice]) != largest:
-            choice += 1
+            if gaps[k] > largest:
+                largest, choice = gaps[k], k
         if largest == 0 or precedes(largest, last, threshold, choice):
             return taken[:count]
-        taken[count] = candidates[choice]
+        taken[count] = row = candidates[choice]
         for strip in range(len(strips)):
-            _lower(strips, strip, rows, candidates[choice], gaps, strip)
+            bits = within(strips, strip, rows.snapped, row, own_bounds(bounds, strip))
+            _lower(bits, strip * STRIP, candidates, rows.exact, rows, row, gaps, bounds)
     return taken
 
 
@@ -174,39 +181,47 @@ def _bring_closer(
     boxes: np.ndarray,
     members: np.ndarray,
     strips: np.ndarray,
-    taken: np.ndarray,
+    points: np.ndarray,
+    taken: _Rows,
     projected: np.ndarray,
     distances: np.ndarray,
     start: int,
     stop: int,
 ) -> None:
     """Lower the `distances` of some cells' members to those from the rows `taken`, and drop those rows."""
-    vectors = -(-len(taken) // LANES)
-    lanes, gaps = scratch(vectors * projected.shape[1]), scratch(CELL_SIZE // LANES).reshape(-1)
-    _to_lanes(projected, 0, len(taken), lanes)
+    vectors, d = -(-len(projected) // LANES), strips.shape[1]
+    lanes, gaps, bounds = (
+        scratch(vectors * projected.shape[1]),
+        np.empty(CELL_SIZE),
+        np.empty(CELL_SIZE, np.float32),
+    )
+    _to_lanes(projected, 0, len(projected), lanes)
     for cell in range(start, stop):
-        first, size, largest = cell * (CELL_SIZE // _STRIP), 0, -1.0
-        while size < CELL_SIZE and members[cell, size] >= 0:
+        first, size, largest, own = cell * (CELL_SIZE // STRIP), 0, -1.0, members[cell]
+        while size < CELL_SIZE and own[size] >= 0:
             size += 1
         for slot in range(size - 1, -1, -1):
-            gaps[slot] = distances[members[cell, slot]]
+            gaps[slot] = distances[own[slot]]
             largest = max(largest, gaps[slot])
             if gaps[slot] <= 0:
                 size -= 1
-                members[cell, slot], gaps[slot] = members[cell, size], gaps[size]
-                members[cell, size] = -1
-                for column in range(strips.shape[1]):
-                    value = strips[first + size // _STRIP, column, size % _STRIP]
-                    strips[first + slot // _STRIP, column, slot % _STRIP] = value
+                own[slot], gaps[slot] = own[size], gaps[size]
+                own[size] = -1
+                for column in range(d):
+                    value = strips[first + size // STRIP, column, size % STRIP]
+                    strips[first + slot // STRIP, column, slot % STRIP] = value
+        for slot in range(CELL_SIZE):
+            bounds[slot] = on_grid(gaps[slot], taken.unit, d) if slot < size else -1.0
         for vector in range(vectors):
-            bits = _at_most(_box_distances(boxes, cell, lanes, vector), broadcast(largest * _SLACK))
-            while bits:
-                row = vector * LANES + trailing_zeros(bits)
-                bits &= bits - 1
-                for strip in range(-(-size // _STRIP) if row < len(taken) else 0):
-                    _lower(strips, first + strip, taken, row, gaps, strip)
+            visitors = _at_most(_box_distances(boxes, cell, lanes, vector), broadcast(largest * _SLACK))
+            while visitors:
+                row = vector * LANES + trailing_zeros(visitors)
+                visitors &= visitors - 1
+                for strip in range(-(-size // STRIP) if row < len(projected) else 0):
+                    bits = within(strips, first + strip, taken.snapped, row, own_bounds(bounds, strip))
+                    _lower(bits, strip * STRIP, own, points, taken, row, gaps, bounds)
         for slot in range(size):
-            distances[members[cell, slot]] = rounded(gaps[slot])
+            distances[own[slot]] = gaps[slot]
 
 
 @kernel
@@ -214,7 +229,8 @@ def _nearest(
     boxes: np.ndarray,
     cell_ranks: np.ndarray,
     strips: np.ndarray,
-    queries: np.ndarray,
+    points: np.ndarray,
+    queries: _Rows,
     projected: np.ndarray,
     limits: np.ndarray,
     result: np.ndarray,
@@ -223,14 +239,14 @@ def _nearest(
 ) -> None:
     """The members of a cell are sorted by rank, so a query reads only those below its limit."""
     last, num_cells = result.shape[1] - 1, len(boxes)
-    lanes, to_strip = scratch(_QUERIES // LANES * projected.shape[1]), scratch(4).reshape(-1)
+    lanes, grid_bounds = scratch(_QUERIES // LANES * projected.shape[1]), np.empty(_QUERIES, np.float32)
     bounds, distances = scratch(_QUERIES // LANES).reshape(-1), np.empty((_QUERIES, last + 1))
     found, to_centres = np.empty(_QUERIES, np.int64), np.empty(num_cells)
     for first in range(start, stop, _QUERIES):
         size = min(_QUERIES, stop - first)
         _to_lanes(projected, first, size, lanes)
         for query in range(_QUERIES):
-            bounds[query], found[query] = np.inf if query < size else -1.0, 0
+            bounds[query], grid_bounds[query], found[query] = np.inf if query < size else -1.0, np.inf, 0
             for k in range(last + 1):
                 distances[query, k] = np.inf
         # The nearest cells come first, and make the bounds tight for the others.
@@ -253,19 +269,23 @@ def _nearest(
                 own, ranks, limit = distances[query], result[first + query], limits[first + query]
                 if own[last] == 0:
                     limit = ranks[last]
-                for offset in range(0, CELL_SIZE, _STRIP):
+                for offset in range(0, CELL_SIZE, STRIP):
                     if cell_ranks[cell, offset] >= limit:
                         break
-                    strip = (cell * CELL_SIZE + offset) // _STRIP
-                    bound, bits = broadcast(bounds[query]), 0
-                    for vector, part in enumerate(_strip_distances(strips, strip, queries, first + query)):
-                        store(to_strip, vector, part)
-                        bits |= _at_most(part, bound) << LANES * vector
+                    strip, bound = (cell * CELL_SIZE + offset) // STRIP, one_bound(grid_bounds[query])
+                    bits = within(strips, strip, queries.snapped, first + query, bound)
                     while bits:
-                        slot = trailing_zeros(bits)
+                        slot = offset + trailing_zeros(bits)
                         bits &= bits - 1
-                        distance, rank = rounded(to_strip[slot]), cell_ranks[cell, offset + slot]
-                        if (rank < limit) & precedes(distance, rank, own[last], ranks[last]):
+                        rank = cell_ranks[cell, slot]
+                        if rank >= limit:
+                            break
+                        distance = exact_distance(
+                            points, cell * CELL_SIZE + slot, queries.exact, first + query
+                        )
+                        if precedes(distance, rank, own[last], ranks[last]):
                             insert(own, ranks, min(found[query], last), distance, rank)
                             found[query] += 1
-                            bounds[query] = own[last] * _SLACK
+                    if bounds[query] > own[last] * _SLACK:
+                        bounds[query] = own[last] * _SLACK
+                        grid_bounds[query] = on_grid(own[last], queries.unit, points.shape[1])
