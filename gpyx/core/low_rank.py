@@ -1,12 +1,15 @@
-"""Algebra of C = V V' + diag(D), on plain autograd.
+"""Algebra of C = V V' + diag(D).
 
 The factor V is `(*batch, n, u)`, where u may be zero, and the diagonal D is `(*batch, n)`. Batch shapes
 broadcast. Everything costs O(n u^2). The capacitance matrix I + V' V / D squares the condition number, so
 the work is done in float64, and results have the dtype of V.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 EPSILON = torch.finfo(torch.float64).eps
 
@@ -44,13 +47,9 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def inv_gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Return `columns' inv(C) columns`, `(*batch, k, k)`, and `log|C|`, for columns `(*batch, n, k)`."""
-    whitened, deviations = _whiten(factor, diagonal)
-    capacitance = _capacitance_factor(whitened)
-    weights, residuals = _ridge(whitened, capacitance, columns / deviations)
-    # A sum of squares, where Woodbury's formula subtracts two large numbers.
-    gram = residuals.mT @ residuals + weights.mT @ weights
-    half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    return gram.to(factor.dtype), 2 * half_logdet.to(factor.dtype)
+    wide = factor.double()
+    gram, logdet = _GramLogdet.apply(wide, _floored(wide, diagonal), columns.double())
+    return gram.to(factor.dtype), logdet.to(factor.dtype)
 
 
 def row_sums(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
@@ -105,11 +104,46 @@ def square_root(factor: Tensor, diagonal: Tensor, *, inverse: bool = False) -> t
     return scales[..., 0].to(factor.dtype), left.to(factor.dtype), whitened.to(factor.dtype)
 
 
+class _GramLogdet(torch.autograd.Function):
+    """Autograd would make some twenty arrays of the factor's size, and spend most of its time on them."""
+
+    @staticmethod
+    def forward(ctx: Any, factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        deviations = diagonal.sqrt().unsqueeze(-1)
+        whitened = factor / deviations
+        capacitance = _capacitance_factor(whitened)
+        weights, residuals = _ridge(whitened, capacitance, columns / deviations)
+        ctx.save_for_backward(whitened, deviations, capacitance, weights, residuals)
+        half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+        # A sum of squares, where Woodbury's formula subtracts two large numbers.
+        return residuals.mT @ residuals + weights.mT @ weights, 2 * half_logdet
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        whitened, deviations, capacitance, weights, residuals = ctx.saved_tensors
+        by_logdet, pulls = by_logdet[..., None, None], residuals @ (by_gram + by_gram.mT)
+        inverse = torch.linalg.solve_triangular(capacitance, identity_like(capacitance), upper=False)
+        # Rows run along the last axis, which is how kernels lay a factor out.
+        orthonormal = inverse @ whitened.mT
+        leverages = torch.linalg.vector_norm(orthonormal, dim=-2).square().unsqueeze(-1)
+        by_whitened = (2 * by_logdet * inverse.mT) @ orthonormal
+        by_whitened -= (weights @ pulls.mT).sum_to_size(by_whitened.shape)
+        fit = (pulls * residuals).sum(-1, keepdim=True).sum_to_size(leverages.shape)
+        by_diagonal = (by_logdet * (1 - leverages) - fit / 2) / deviations.square()
+        return by_whitened.mT.div_(deviations), by_diagonal.squeeze(-1), pulls / deviations
+
+
+def _floored(factor: Tensor, diagonal: Tensor) -> Tensor:
+    """D in float64, with its zeros raised to the rounding error of C."""
+    sizes = torch.linalg.vector_norm(factor.detach(), dim=-1).square()
+    return diagonal.double().maximum(EPSILON * sizes + torch.finfo(torch.float64).tiny)
+
+
 def _whiten(factor: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]:
-    """Return V / sqrt(D) and sqrt(D) as a column. Zeros of D are raised to the rounding error of C."""
+    """Return V / sqrt(D) and sqrt(D) as a column."""
     factor = factor.double()
-    floor = EPSILON * factor.detach().square().sum(-1) + torch.finfo(torch.float64).tiny
-    deviations = diagonal.double().maximum(floor).sqrt().unsqueeze(-1)
+    deviations = _floored(factor, diagonal).sqrt().unsqueeze(-1)
     return factor / deviations, deviations
 
 

@@ -112,8 +112,7 @@ class RVMKernel(ApproximationKernel):
             report = partial(self._prune, x.detach(), noise.detach(), scale.detach())
 
         def whole() -> LinearOperator:
-            factor = self._factor(x, index, x) * scale.double().sqrt()[..., None, None]
-            covariance = _ReportingOperator(factor.to(noise.dtype), noise)
+            covariance = _ReportingOperator(self._factor(x, index, x, scale).to(noise.dtype), noise)
             covariance.report = report if ranks is None else None
             return covariance
 
@@ -193,9 +192,13 @@ class RVMKernel(ApproximationKernel):
             raise ValueError("The centers are training rows, so evaluate the marginal likelihood first.")
         return self._latest_rows[..., centers, :]
 
-    def _factor(self, x: Tensor, index: Tensor, train_x: Tensor | None = None) -> Tensor:
-        """Phi / sqrt(alpha), `(*batch, n, r)`."""
-        return self.basis(index, train_x)(x).mT * self.prior.stddev[..., index].unsqueeze(-2)
+    def _factor(
+        self, x: Tensor, index: Tensor, train_x: Tensor | None = None, scale: Tensor | None = None
+    ) -> Tensor:
+        """Phi sqrt(scale / alpha), `(*batch, n, r)`."""
+        spread = self.prior.stddev[..., index]
+        spread = spread if scale is None else spread * scale.double().sqrt().unsqueeze(-1)
+        return self.basis(index, train_x)(x).mT * spread.unsqueeze(-2)
 
     def _sum_over(
         self, ranks: Ranks, data: tuple[Tensor, ...], report: Callable[[Tensor], None] | None, columns: Tensor
@@ -206,9 +209,7 @@ class RVMKernel(ApproximationKernel):
         rows = ranks.share(columns.shape[-2])
 
         def add_up(x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
-            factor = (
-                self._factor(x[..., rows, :], self.prior.index, x) * scale.double().sqrt()[..., None, None]
-            )
+            factor = self._factor(x[..., rows, :], self.prior.index, x, scale)
             return row_sums(factor, noise[..., rows], columns[..., rows, :])
 
         result = inv_gram_logdet_from_sums(*ranks.sum(add_up, (*data, columns), self))

@@ -6,7 +6,7 @@ from linear_operator import settings
 from linear_operator.operators import DiagLinearOperator
 from linear_operator.test import linear_operator_test_case
 
-from gpyx.core.low_rank import jittered_cholesky
+from gpyx.core.low_rank import inv_gram_logdet, jittered_cholesky
 from gpyx.core.low_rank_operator import FICLinearOperator
 from tests.support import LargestTensor, assert_near
 
@@ -71,6 +71,13 @@ def test_algebra_and_gradients_equal_dense(n, rank, batch):
             for value in (actual, expected)
         ]
         torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("batched", [(), (0,), (1,), (2,), (0, 1, 2)])
+def test_the_adjoint_of_the_gram_matrix_broadcasts(batched):
+    shapes = [(3, *shape) if i in batched else shape for i, shape in enumerate([(5, 2), (5,), (5, 2)])]
+    parts = [(0.5 + torch.rand(shape, dtype=torch.float64)).requires_grad_() for shape in shapes]
+    assert torch.autograd.gradcheck(inv_gram_logdet, parts)
 
 
 def test_type_is_kept():
