@@ -1,10 +1,13 @@
 import gpytorch
+import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy.optimize import minimize
 
 import gpyx
+from gpyx.models import lbfgs
+from gpyx.models.lbfgs import Curvature, Point
 from gpyx.models.parameters import ParameterVector
 from tests.support import StockGP, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import matern
@@ -107,3 +110,16 @@ def test_integer_inputs_behind_an_embedding():
     assert (
         gpyx.fit(model, max_steps=3).log_likelihood > before and model.likelihood.noise.dtype == torch.float32
     )
+
+
+def test_the_line_search_does_not_creep_towards_a_wall():
+    positions = []
+
+    def evaluate(position):
+        positions.append(position)
+        excess = np.maximum(position - 3, 0)
+        return Point(position, (300 * excess**2 - position).item(), 600 * excess - 1)
+
+    options = {"num_rows": 1, "tolerance": 1e-6, "max_steps": 100, "on_step": lambda point: None}
+    best, converged = lbfgs.minimize(evaluate, evaluate(np.zeros(1)), Curvature(), **options)
+    assert converged and best.position == pytest.approx(3 + 1 / 600) and len(positions) < 20

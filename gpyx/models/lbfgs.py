@@ -96,17 +96,23 @@ def _line_search(
     slope = start.gradient @ direction
     longest = MAX_STEP / np.abs(direction).max()
     length, best = min(1.0, longest), None
+    too_short, too_long = 0.0, np.inf
     for _ in range(12):
         trial = evaluate(start.position + length * direction)
         rise = trial.value - start.value
         if rise <= 1e-4 * length * slope and (best is None or trial.value < best.value):
-            best = trial
+            best, too_short = trial, length
             if trial.gradient @ direction >= 0.9 * slope or length >= longest:
                 break
-            length = min(4 * length, longest)
-        elif best is not None:
-            break
         else:
-            longest = length * np.clip(-slope * length / (2 * (rise - slope * length)), 0.05, 0.5)
-            length = longest
+            too_long = length
+        if best is None:
+            length *= np.clip(-slope * length / (2 * (rise - slope * length)), 0.05, 0.5)
+        elif too_long == np.inf:
+            length = min(4 * length, longest)
+        elif too_long > 1.2 * too_short:
+            # A wall lies between them. Stopping short would teach no curvature, and the next step the same.
+            length = (too_short * too_long) ** 0.5
+        else:
+            break
     return best
