@@ -5,6 +5,7 @@ is replaced when a feature passes the time limit. The output is a Markdown table
 """
 
 import argparse
+import gc
 import io
 import itertools
 import multiprocessing
@@ -145,6 +146,9 @@ def serve(connection, threads):
     for method in PEERS:
         list(ready_made(method, *problem(900, 2)))
     while True:
+        # A full collection over torch's objects takes 0.1 s, and would land on any one feature.
+        gc.collect()
+        gc.freeze()
         connection.send(None)
         job, method, n, d = connection.recv()
         for feature in JOBS[job](method, *problem(n, d)):

@@ -53,3 +53,10 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 def test_the_api_page_lists_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
     assert not [name for name in gpyx.__all__ if f"`{name}" not in page]
+
+
+def test_importing_loads_no_slow_optional_package():
+    slow = ["numba", "sklearn", "matplotlib", "pymetis", "scipy.sparse", "scipy.special", "scipy.optimize"]
+    script = f"import sys, gpyx; sys.exit(', '.join(set({slow}) & set(sys.modules)) or None)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
-from scipy.special import gammaln, kve
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import Parameter
@@ -152,7 +152,9 @@ def _table(nu: float) -> np.ndarray:
     nodes = (1 - np.cos(np.linspace(0, np.pi, _DEGREE + 1))) / 2
     log_u = np.log(2 * nu) / 2 + _LOG_SHORTEST + (np.arange(_NUM_PIECES) + nodes[:, None]) / _PIECES_PER_UNIT
     u = np.exp(log_u)
-    values = np.exp((1 - nu) * np.log(2) - gammaln(nu) + nu * log_u + np.log(kve(nu, u)) - u)
+    values = np.exp(
+        (1 - nu) * np.log(2) - scipy.special.gammaln(nu) + nu * log_u + np.log(scipy.special.kve(nu, u)) - u
+    )
     # Near zero the Bessel function overflows, or its rounding exceeds the distance of the result from one.
     values[log_u * min(2 * nu, 2) < -37] = 1.0
     return np.linalg.solve(np.vander(nodes), values.clip(max=1.0))

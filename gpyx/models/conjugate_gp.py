@@ -7,11 +7,11 @@ from math import inf, sqrt
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import GammaPrior
-from scipy.special import ndtri, stdtrit
 from torch import Tensor
 
 from gpyx.core.checks import checked_count, require_choice
@@ -41,7 +41,8 @@ class StudentPrediction(Prediction):
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         nu, (_, upper) = self.degrees_of_freedom, self._normal.interval(level)
-        widening = stdtrit(nu, (1 - level) / 2) * sqrt(1 - 2 / nu) / ndtri((1 - level) / 2)
+        tail = (1 - level) / 2
+        widening = scipy.special.stdtrit(nu, tail) * sqrt(1 - 2 / nu) / scipy.special.ndtri(tail)
         half_width = float(widening) * (upper - self.mean)
         return self.mean - half_width, self.mean + half_width
 

@@ -5,11 +5,11 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
-from scipy.optimize import approx_fprime
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -100,7 +100,7 @@ class _Potential:
 
     def __init__(self, density: PosteriorDensity) -> None:
         self._density, self._mode = density, density.get()
-        hessian = approx_fprime(self._mode, lambda position: self._evaluate(position)[1], 1e-3)
+        hessian = scipy.optimize.approx_fprime(self._mode, lambda position: self._evaluate(position)[1], 1e-3)
         hessian = hessian.reshape(len(self._mode), -1)
         # The coordinates of a mean module are in the data's units.
         scales = np.abs(hessian.diagonal()).clip(1e-300) ** -0.5

@@ -27,6 +27,7 @@ from gpyx.vecchia.search import PointSet
 PairFunction = Callable[[Tensor, Tensor], Tensor]
 
 _MAX_TILE_ENTRIES = 2**17
+_MIN_COLUMNS_FOR_ALL_PAIRS = 10
 _PROBE_ROWS = 37
 
 
@@ -136,7 +137,14 @@ def _summed(parts: list[PairFunction]) -> PairFunction:
 
 
 def _term_on_pairs(term: StationaryTerm, left: Tensor, right: Tensor) -> Tensor:
-    return term.variance * _ProfileOnPairs.apply(term.profile, term.coordinates, left.long(), right.long())
+    (n, d), left, right = term.coordinates.shape, left.long(), right.long()
+    if d < _MIN_COLUMNS_FOR_ALL_PAIRS or not 1 < n**2 <= 8 * len(left):
+        return term.variance * _ProfileOnPairs.apply(term.profile, term.coordinates, left, right)
+    # So many of the pairs are wanted that computing every distance is quicker than gathering each column.
+    low, high = left.minimum(right), left.maximum(right)
+    places = (low * (2 * n - 3 - low) >> 1).add_(high).masked_fill_(low == high, 0)
+    distances = torch.nn.functional.pad(torch.pdist(term.coordinates), (1, 0)).gather(0, places)
+    return term.variance * evaluate_profile(term.profile, distances.square())[0]
 
 
 class _ProfileOnPairs(torch.autograd.Function):

@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -53,9 +53,9 @@ def variances(pattern: Pattern, weights: Tensor) -> Tensor:
     return _Variances.apply(pattern, weights)
 
 
-def triangle_variances(factor: csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
+def triangle_variances(factor: "scipy.sparse.csr_array", sequence: np.ndarray, first: int = 0) -> Tensor:
     """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
-    lower = csr_array(factor[sequence][:, sequence].sorted_indices())
+    lower = scipy.sparse.csr_array(factor[sequence][:, sequence].sorted_indices())
     targets = sequence.argsort()[first:]
     is_small = len(sequence) <= 2 * backends.MAX_PORTABLE_ROWS
     return torch.from_numpy(

@@ -55,6 +55,18 @@ def test_weights_and_their_gradients(name, grouped, backend, device):
     assert_near(*(gradients(factor * cotangent, kernel, x, noise) for factor in (actual, expected)))
 
 
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+def test_many_columns_and_repeated_rows_give_the_compiled_loops_result(nu):
+    kernel, x = matern(nu, [1.0] * 12), wave(25, 12)[0].repeat(2, 1)[:30]
+    pattern, cotangent, results = rows_and_pattern(x, 8)[1], torch.randn(30, 9).to(x), []
+    for prefers_compiled in False, True:
+        arguments = MemberKernel(kernel, (), ()), x.requires_grad_(), x.new_full((30,), 0.1), pattern
+        weights = conditional_weights(*arguments, prefers_compiled=prefers_compiled)
+        results.append([weights, gradients(weights * cotangent, kernel, x)])
+    for actual, expected in zip(*results, strict=True):
+        assert_near(actual, expected)
+
+
 def test_recomputing_the_kernel_keeps_its_gradients(monkeypatch):
     kernel, x = KERNELS["product"]().double(), wave(60)[0].requires_grad_()
     _, pattern = rows_and_pattern(x, 6)

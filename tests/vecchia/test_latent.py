@@ -190,7 +190,7 @@ def test_nothing_of_size_n_by_n_is_allocated(variant):
 def test_too_much_fill_in_is_refused(monkeypatch):
     monkeypatch.setattr(fill_in, "MAX_FACTOR_ENTRIES", 1000)
     with pytest.raises(ValueError, match="sgv"):
-        log_likelihood(StockGP(*wave(200), gpyx.VecchiaKernel(matern(), 10, variant="latent")))
+        log_likelihood(StockGP(*wave(600), gpyx.VecchiaKernel(matern(), 10, variant="latent")))
 
 
 @pytest.mark.parametrize("entries", [0, 10**6])

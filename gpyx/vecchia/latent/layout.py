@@ -1,15 +1,14 @@
 """Graphs over 2 n variables: the latent value of each slot, and then the observation of each slot."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gpyx.vecchia.backends import MAX_PORTABLE_ROWS, compiled
+from gpyx.vecchia.backends import compiled, has_compiled_rows
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.plan import Plan
+from gpyx.vecchia.portable import latent as portable_latent
 from gpyx.vecchia.search import inverse_permutation
 
 HOST = torch.device("cpu")
@@ -45,7 +44,8 @@ def latent_plan(plan: Plan, variant: str) -> LatentPlan:
     if variant not in plan.pattern.cache:
         pattern = plan.pattern.on(HOST)
         arrays = (pattern.indices.numpy(), pattern.lengths.numpy(), pattern.order.numpy())
-        is_latent = torch.from_numpy(_run("choose_latent", *arrays))
+        backend = compiled("latent") if has_compiled_rows(pattern) else portable_latent
+        is_latent = torch.from_numpy(backend.choose_latent(*arrays))
         # The rule keeps every neighbour exactly when the sets are nested.
         is_nested = torch.equal(is_latent, pattern.is_entry)
         if variant == "latent" or is_nested:
@@ -83,8 +83,9 @@ def arrange(rows: Tensor, pattern: Pattern, is_latent: Tensor, *, has_fill: bool
 
     latent_indices, latent_lengths = indices.where(indices < n, 0), is_latent.sum(1, dtype=torch.int32)
     sequence = pattern.order
-    if n > MAX_PORTABLE_ROWS:
-        sequence = torch.from_numpy(_run("local_sequence", latent_indices.numpy(), latent_lengths.numpy()))
+    if has_compiled_rows(pattern):
+        arrays = latent_indices.numpy(), latent_lengths.numpy()
+        sequence = torch.from_numpy(compiled("latent").local_sequence(*arrays))
     observations = torch.zeros_like(indices)
     observations[:, 0], observations[:, 1] = indices[:, 0] + n, indices[:, 0]
     whole = Pattern(
@@ -94,9 +95,3 @@ def arrange(rows: Tensor, pattern: Pattern, is_latent: Tensor, *, has_fill: bool
     )
     latent = Pattern(latent_indices, latent_lengths, sequence)
     return LatentPlan(rows.to(HOST), whole, conditionals, latent, has_observations, has_fill).on(rows.device)
-
-
-def _run(name: str, indices: np.ndarray, *arguments: Any) -> np.ndarray:
-    """A loop of `compiled.latent`, which a small problem runs as plain Python and so does not wait for."""
-    loop = getattr(compiled("latent"), name)
-    return (loop if len(indices) > MAX_PORTABLE_ROWS else loop.py_func)(indices, *arguments)

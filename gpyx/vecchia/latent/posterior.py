@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import scipy
 import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
-from scipy.sparse import block_array, csr_array
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -168,13 +168,17 @@ class LatentCovariance(LinearOperator):
     def _variances(self) -> Tensor:
         """The posterior's factor and the test rows make one triangular factor, whose variances are exact."""
         (triangle, sequence), n, t = self._structure.factor.triangle(), self._system.n, self.shape[-1]
-        cross = csr_array((t, n))
+        cross = scipy.sparse.csr_array((t, n))
         for link, weights in self._links:
             slots = link.slots.cpu().numpy()
-            place = csr_array((np.ones(len(slots)), (slots, np.arange(len(slots)))), shape=(t, len(slots)))
+            place = scipy.sparse.csr_array(
+                (np.ones(len(slots)), (slots, np.arange(len(slots)))), shape=(t, len(slots))
+            )
             cross = cross + place @ to_scipy(link.pattern.on(HOST), weights, n)
         pattern = self._pattern.on(HOST)
-        joint = block_array([[triangle, None], [cross, to_scipy(pattern, self._weights, t)]], format="csr")
+        joint = scipy.sparse.block_array(
+            [[triangle, None], [cross, to_scipy(pattern, self._weights, t)]], format="csr"
+        )
         variances = sparse.triangle_variances(joint, np.concatenate([sequence, n + pattern.order.numpy()]), n)
         return variances.to(self.device, self.dtype)[self._slots]
 

@@ -8,18 +8,19 @@ from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
+import scipy
 import torch
 from linear_operator.utils.errors import NotPSDError
-from scipy.sparse import csr_array
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gpyx.vecchia import sparse
 from gpyx.vecchia.backends import compiled, has_compiled_rows
-from gpyx.vecchia.latent.fill_in import FilledFactor
 from gpyx.vecchia.latent.layout import HOST, LatentPlan
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.portable.sparse import to_scipy
+
+MAX_DENSE_ROWS = 500
 
 
 class Factor(Protocol):
@@ -30,7 +31,7 @@ class Factor(Protocol):
     def solve(self, columns: Tensor) -> Tensor:
         """inv(P) @ columns."""
 
-    def triangle(self) -> tuple[csr_array, np.ndarray]:
+    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
         """V with P = V.T V, and a sequence of its rows in which each refers only to earlier ones."""
 
     @property
@@ -63,7 +64,7 @@ class NestedFactor:
             self._pattern, self._factor, sparse.solve_transposed(self._pattern, self._factor, columns)
         )
 
-    def triangle(self) -> tuple[csr_array, np.ndarray]:
+    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
         return to_scipy(self._pattern, self._factor, len(self._factor)), self._pattern.order.numpy()
 
     @cached_property
@@ -73,10 +74,38 @@ class NestedFactor:
         return torch.from_numpy(inverse[:, 0].copy()), torch.from_numpy(product)
 
 
+class DenseFactor:
+    """A `Factor` for so few rows that sparse bookkeeping would take longer than O(n^3) arithmetic."""
+
+    def __init__(self, pattern: Pattern, weights: Tensor, precisions: Tensor) -> None:
+        self._parts, self._indices = (pattern, weights, precisions), pattern.indices.long()
+        entries = weights.where(pattern.is_entry, 0.0)
+        self._prior = weights.new_zeros(len(weights), len(weights)).scatter_add_(1, self._indices, entries)
+        self._lower, failure = torch.linalg.cholesky_ex(precisions.diag().addmm_(self._prior.T, self._prior))
+        self.logdet = 2 * float(self._lower.diagonal().log().sum())
+        if failure or not np.isfinite(self.logdet):
+            raise NotPSDError("The posterior precision of the latent values is singular.")
+
+    def solve(self, columns: Tensor) -> Tensor:
+        return torch.cholesky_solve(columns, self._lower)
+
+    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
+        # Each predictive variance walks the triangle, so it should be sparse.
+        return _filled_factor(*self._parts).triangle()
+
+    @cached_property
+    def selected_inverse(self) -> tuple[Tensor, Tensor]:
+        inverse = torch.cholesky_inverse(self._lower)
+        product = (self._prior @ inverse).gather(1, self._indices)
+        return inverse.diagonal(), product.where(self._parts[0].is_entry, 0.0)
+
+
 def factorise(plan: LatentPlan, weights: Tensor) -> Factor:
-    kind = NestedFactor if has_compiled_rows(plan.latent) and not plan.has_fill else FilledFactor
     conditionals, observations = _on_host(weights).chunk(2)
-    return kind(plan.latent, conditionals, observations[:, 0].square())
+    arguments = plan.latent, conditionals, observations[:, 0].square()
+    if has_compiled_rows(plan.latent):
+        return (_filled_factor if plan.has_fill else NestedFactor)(*arguments)
+    return (DenseFactor if len(conditionals) <= MAX_DENSE_ROWS else _filled_factor)(*arguments)
 
 
 def logdet(factor: Factor, weights: Tensor) -> Tensor:
@@ -98,6 +127,13 @@ def joined(conditionals: Tensor, observations: Tensor, factor: Tensor | float = 
     torch.mul(conditionals, factor, out=result[:n])
     result[n:, : observations.shape[1]] = observations
     return result
+
+
+def _filled_factor(pattern: Pattern, weights: Tensor, precisions: Tensor) -> Factor:
+    # Imported here, like SciPy's subpackages, only by those who need it.
+    from gpyx.vecchia.latent.fill_in import FilledFactor
+
+    return FilledFactor(pattern, weights, precisions)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

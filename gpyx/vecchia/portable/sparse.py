@@ -1,9 +1,8 @@
 """Products and triangular solves with a sparse factor W. Each costs O(rows width k) for k columns."""
 
 import numpy as np
+import scipy
 import torch
-from scipy.sparse import csr_array
-from scipy.sparse.linalg import spsolve_triangular
 from torch import Tensor
 
 from gpyx.vecchia.pattern import Pattern
@@ -42,22 +41,24 @@ def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) 
     matrix = to_scipy(pattern, weights, len(weights))[sequence][:, sequence]
     ordered = columns.detach().cpu().double().numpy()[sequence]
     result = np.empty_like(ordered)
-    result[sequence] = spsolve_triangular(matrix.T if transposed else matrix, ordered, lower=not transposed)
+    result[sequence] = scipy.sparse.linalg.spsolve_triangular(
+        matrix.T if transposed else matrix, ordered, lower=not transposed
+    )
     return torch.from_numpy(result).to(columns)
 
 
-def inverse_diagonal(lower: csr_array, targets: np.ndarray) -> np.ndarray:
+def inverse_diagonal(lower: "scipy.sparse.csr_array", targets: np.ndarray) -> np.ndarray:
     """Some of the diagonal of inv(lower.T @ lower). Cost: O(entries) each, so for small factors only."""
     units = np.equal.outer(np.arange(lower.shape[0]), targets).astype(float)
-    return np.square(spsolve_triangular(lower.T, units, lower=False)).sum(0)
+    return np.square(scipy.sparse.linalg.spsolve_triangular(lower.T, units, lower=False)).sum(0)
 
 
-def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> csr_array:
+def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> "scipy.sparse.csr_array":
     """W in float64, for a pattern on the host."""
     is_entry = pattern.is_entry.numpy()
     starts = np.concatenate([[0], pattern.lengths.numpy().cumsum()]).astype(np.int32)
     entries = weights.detach().cpu().double().numpy()[is_entry]
-    return csr_array(
+    return scipy.sparse.csr_array(
         (entries, pattern.indices.numpy()[is_entry], starts), shape=(len(weights), num_variables)
     )
 
