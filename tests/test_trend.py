@@ -1,8 +1,5 @@
 """`BasisMean` and `ProfiledMarginalLogLikelihood`, on a plain exact GP."""
 
-from copy import deepcopy
-from unittest.mock import Mock
-
 import gpytorch
 import pytest
 import torch
@@ -84,16 +81,3 @@ def test_predictions_carry_the_uncertainty_of_beta():
     assert_near(prediction.mean, gain @ y, 1e-5)
     assert_near(prediction.variance, (vague[30:, 30:] - gain @ vague[:30, 30:]).diagonal(), 1e-5)
     assert_near(prediction.sample(20_000).var(0), prediction.variance, 0.05)
-
-
-@pytest.mark.parametrize("kind", [gpyx.VecchiaGP, gpyx.FICGP])
-def test_a_prediction_solves_for_beta_only_if_the_fit_has_not(kind, monkeypatch):
-    x, y = wave(60)
-    model, solve = kind(x, y, basis="linear"), Mock(wraps=gpyx.models.base.profile_trend)
-    monkeypatch.setattr(gpyx.models.base, "profile_trend", solve)
-    gpyx.fit(model)
-    mean = model.predict(x + 1).mean
-    assert solve.call_count == 0
-    assert_near(mean, deepcopy(model).predict(x + 1).mean)
-    model.likelihood.noise = 1.0
-    assert_near(model.predict(x + 1).mean, deepcopy(model).predict(x + 1).mean)

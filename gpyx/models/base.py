@@ -22,7 +22,7 @@ from gpyx.models.data import TrainingData, as_vector, new_inputs
 from gpyx.models.fitting import FitResult, Optimizer, find_standard_errors
 from gpyx.models.lbfgs import Curvature
 from gpyx.models.memo import Memo
-from gpyx.models.mixin import PredictionMixin, profile_trend
+from gpyx.models.mixin import PredictionMixin
 from gpyx.models.parameters import ParameterVector
 from gpyx.models.prediction import Prediction
 from gpyx.models.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
@@ -68,7 +68,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         variance = self.set_starting_values(overwrite=False)
         if learns_noise:
             likelihood.noise_covar.raw_noise_constraint.lower_bound.copy_(noise_floor(variance))
-        self._predictor, self._trend = Memo(), Memo()
+        self._predictor = Memo()
 
     @property
     def noise(self) -> Tensor:
@@ -82,7 +82,7 @@ class ReadyModel(PredictionMixin, ExactGP):
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         """The recipe that `fit` follows: growing subsets of the rows, then all of them."""
         self.warm_start(optimizer)
-        return self._finish(optimizer, optimizer.maximize_with_refreshes()[1])
+        return optimizer.result(optimizer.maximize_with_refreshes()[1])
 
     def warm_start_sizes(self) -> list[int]:
         """The numbers of rows, ascending, to fit before all of them."""
@@ -159,15 +159,6 @@ class ReadyModel(PredictionMixin, ExactGP):
         result.title = f"{type(self).__name__} on {len(x):,} rows"
         return result
 
-    def _finish(self, optimizer: Optimizer, converged: bool) -> FitResult:
-        """The last evaluation solves for the trend, which spares the first prediction a pass."""
-        result = optimizer.result(converged)
-        self._trend.get(self._state, lambda: None)
-        return result
-
-    def _solve_for_trend(self) -> None:
-        self._trend.get(self._state, lambda: profile_trend(self, list(self.train_inputs)))
-
     def _standard_errors(self) -> dict[str, Tensor]:
         return find_standard_errors(self)
 
@@ -175,7 +166,7 @@ class ReadyModel(PredictionMixin, ExactGP):
     def _linear_estimates(self) -> dict[str, Estimate]:
         """Of the coefficients that are solved for, given the other parameters."""
         (x,), mean = self.train_inputs, self.mean_module
-        self._solve_for_trend()
+        self._get_train_prior_distribution([x])
         names = self.feature_names or [f"x{number}" for number in range(x.shape[-1])]
         labels = ["1", *names, *(f"{name}^2" for name in names)][: len(mean.beta)]
         is_polynomial = type(mean) is BasisMean and not callable(mean.basis)
@@ -241,8 +232,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         (x,) = self.train_inputs
 
         def build() -> PredictionStrategy:
-            self._solve_for_trend()
-            arguments = ([x], self.forward(x), self.train_targets, self.likelihood)
+            arguments = ([x], self._get_train_prior_distribution([x]), self.train_targets, self.likelihood)
             self.prediction_strategy = self.covar_module.prediction_strategy(*arguments)
             strategy = self.covar_module.prediction_strategy(*arguments)
             strategy.append_columns(self.mean_module.columns(x))

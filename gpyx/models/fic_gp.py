@@ -110,7 +110,7 @@ class FICGP(ReadyModel):
             self._alternate(self._rule, optimizer)
         if self.learn_inducing_points:
             self._learn_points(optimizer)
-        return self._finish(optimizer, optimizer.maximize()[1])
+        return optimizer.result(optimizer.maximize()[1])
 
     def _select(self, rule: str) -> Tensor:
         (x,), residuals = (

@@ -21,7 +21,11 @@ class PredictionMixin(Module):
     """
 
     def _get_train_prior_distribution(self, train_inputs: list[Tensor], **kwargs: Any) -> MultivariateNormal:
-        profile_trend(self, train_inputs, **kwargs)
+        mean = find_basis_mean(self)
+        if mean is not None:
+            with torch.no_grad(), unsharded():
+                marginal = self.likelihood(self.forward(*train_inputs, **kwargs), *train_inputs)
+                profiled_log_prob(marginal, self.train_targets, mean)
         return self.forward(*train_inputs, **kwargs)
 
     def _get_test_prior_mean_and_covariances(
@@ -39,12 +43,3 @@ class PredictionMixin(Module):
             prior.batch_shape, train_prior.batch_shape, self.train_targets.shape[:-1]
         )
         return prior.mean, covariance, None, batch_shape, prior.event_shape, type(prior)
-
-
-@torch.no_grad()
-def profile_trend(model: Module, train_inputs: list[Tensor], **kwargs: Any) -> None:
-    """Solve for the `beta` of an `ExactGP`, if it has one, at its current parameters."""
-    if (mean := find_basis_mean(model)) is not None:
-        with unsharded():
-            marginal = model.likelihood(model.forward(*train_inputs, **kwargs), *train_inputs)
-            profiled_log_prob(marginal, model.train_targets, mean)
