@@ -14,8 +14,8 @@ import torch
 from gpytorch import settings
 from gpytorch.kernels import Kernel
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from gpyx.core.adjoints import first_order
 from gpyx.core.profiles import MATERN_12, MATERN_32, MATERN_52, RBF
 from gpyx.core.structure import StationaryTerm, stationary_terms
 from gpyx.core.workers import Result, share_chunks
@@ -123,7 +123,7 @@ class _Evaluate(torch.autograd.Function):
         return values, diagonal
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_values: Tensor, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
         def pull_back(share: Iterable[slice], totals: Totals) -> None:
             for rows in share:

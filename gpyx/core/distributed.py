@@ -13,8 +13,9 @@ from zlib import crc32
 
 import torch
 from torch import Tensor, distributed
-from torch.autograd.function import once_differentiable
 from torch.nn import Module
+
+from gpyx.core.adjoints import first_order
 
 if distributed.is_available():
     # This module keeps the default group of the moment in its default arguments, and the first optimiser
@@ -170,7 +171,7 @@ class _Sum(torch.autograd.Function):
         return tuple(ranks.add(terms))
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, *by_sums: Tensor) -> tuple[Tensor | None, ...]:
         live = [(term, by) for term, by in zip(ctx.saved_tensors, by_sums, strict=True) if term.requires_grad]
         wanted = [source for source in ctx.sources if source.requires_grad]

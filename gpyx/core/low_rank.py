@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+
+from gpyx.core.adjoints import first_order
 
 EPSILON = torch.finfo(torch.float64).eps
+
+MAX_SIGNAL_TO_NOISE = 1e6
+"""Above this ratio of a row's variances, the hand-written adjoint loses digits that autograd keeps."""
 
 
 def identity_like(matrix: Tensor) -> Tensor:
@@ -48,7 +52,10 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
 def inv_gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
     """Return `columns' inv(C) columns`, `(*batch, k, k)`, and `log|C|`, for columns `(*batch, n, k)`."""
     wide = factor.double()
-    gram, logdet = _GramLogdet.apply(wide, _floored(wide, diagonal), columns.double())
+    sizes = _squared_lengths(wide)
+    parts = wide, _floored(diagonal, sizes), columns.double()
+    is_noisy = (sizes < MAX_SIGNAL_TO_NOISE * parts[1]).all()
+    gram, logdet = _GramLogdet.apply(*parts) if is_noisy else _gram_logdet(*parts)[:2]
     return gram.to(factor.dtype), logdet.to(factor.dtype)
 
 
@@ -104,22 +111,29 @@ def square_root(factor: Tensor, diagonal: Tensor, *, inverse: bool = False) -> t
     return scales[..., 0].to(factor.dtype), left.to(factor.dtype), whitened.to(factor.dtype)
 
 
+def _gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+    """The two results, and then what their adjoint needs."""
+    deviations = diagonal.sqrt().unsqueeze(-1)
+    whitened = factor / deviations
+    capacitance = _capacitance_factor(whitened)
+    weights, residuals = _ridge(whitened, capacitance, columns / deviations)
+    # A sum of squares, where Woodbury's formula subtracts two large numbers.
+    gram = residuals.mT @ residuals + weights.mT @ weights
+    half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    return gram, 2 * half_logdet, whitened, deviations, capacitance, weights, residuals
+
+
 class _GramLogdet(torch.autograd.Function):
     """Autograd would make some twenty arrays of the factor's size, and spend most of its time on them."""
 
     @staticmethod
     def forward(ctx: Any, factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        deviations = diagonal.sqrt().unsqueeze(-1)
-        whitened = factor / deviations
-        capacitance = _capacitance_factor(whitened)
-        weights, residuals = _ridge(whitened, capacitance, columns / deviations)
-        ctx.save_for_backward(whitened, deviations, capacitance, weights, residuals)
-        half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-        # A sum of squares, where Woodbury's formula subtracts two large numbers.
-        return residuals.mT @ residuals + weights.mT @ weights, 2 * half_logdet
+        gram, logdet, *saved = _gram_logdet(factor, diagonal, columns)
+        ctx.save_for_backward(*saved)
+        return gram, logdet
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         whitened, deviations, capacitance, weights, residuals = ctx.saved_tensors
         by_logdet, pulls = by_logdet[..., None, None], residuals @ (by_gram + by_gram.mT)
@@ -134,16 +148,19 @@ class _GramLogdet(torch.autograd.Function):
         return by_whitened.mT.div_(deviations), by_diagonal.squeeze(-1), pulls / deviations
 
 
-def _floored(factor: Tensor, diagonal: Tensor) -> Tensor:
+def _squared_lengths(factor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(factor.detach(), dim=-1).square()
+
+
+def _floored(diagonal: Tensor, sizes: Tensor) -> Tensor:
     """D in float64, with its zeros raised to the rounding error of C."""
-    sizes = torch.linalg.vector_norm(factor.detach(), dim=-1).square()
     return diagonal.double().maximum(EPSILON * sizes + torch.finfo(torch.float64).tiny)
 
 
 def _whiten(factor: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]:
     """Return V / sqrt(D) and sqrt(D) as a column."""
     factor = factor.double()
-    deviations = _floored(factor, diagonal).sqrt().unsqueeze(-1)
+    deviations = _floored(diagonal, _squared_lengths(factor)).sqrt().unsqueeze(-1)
     return factor / deviations, deviations
 
 

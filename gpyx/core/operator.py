@@ -24,7 +24,7 @@ class StructuredLinearOperator(LinearOperator):
     """A positive definite matrix C of shape `(*batch, n, n)` with direct solves and exact roots.
 
     A subclass defines the abstract methods below, `_size`, `_matmul`, `_diagonal` and `_expand_batch`,
-    all on plain autograd. Columns have shape `(*batch, n, k)` and broadcast against the batch shape.
+    all differentiable. Columns have shape `(*batch, n, k)` and broadcast against the batch shape.
     """
 
     @abstractmethod

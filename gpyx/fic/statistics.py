@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from gpyx.core.adjoints import first_order
 from gpyx.core.cross import Block, CrossKernel, Totals
 from gpyx.core.distributed import current_ranks
 from gpyx.core.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
@@ -106,7 +106,7 @@ class _RowStatistics(torch.autograd.Function):
         return features, mixed, targets, penalty
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(
         ctx: Any, by_features: Tensor, by_mixed: Tensor, by_targets: Tensor, by_penalty: Tensor
     ) -> tuple[Tensor | None, ...]:

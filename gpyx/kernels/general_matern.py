@@ -14,8 +14,9 @@ from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
 from gpytorch.priors import Prior
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import Parameter
+
+from gpyx.core.adjoints import first_order
 
 MIN_SMOOTHNESS, MAX_SMOOTHNESS = 0.05, 30.0
 
@@ -122,7 +123,7 @@ class _Matern(torch.autograd.Function):
         return _horner(_table(ctx.nu), piece, fraction).masked_fill_(distance == 0, 1.0).to(distance.dtype)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         distance, piece, fraction = ctx.saved_tensors
         by_distance = by_nu = None

@@ -9,9 +9,9 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from gpyx.core.adjoints import first_order
 from gpyx.vecchia.backends import compiled, has_compiled_blocks
 from gpyx.vecchia.covariance import MemberKernel
 from gpyx.vecchia.pattern import PairTable, Pattern
@@ -132,7 +132,7 @@ class _FromTerms(torch.autograd.Function):
         return weights
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         return (
             None,
@@ -170,7 +170,7 @@ class _FromPairs(torch.autograd.Function):
         return weights
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         diagonal, jitter, weights, *values = ctx.saved_tensors
         by_weights, by_diagonal, by_values = by_weights.contiguous(), torch.zeros_like(diagonal), []

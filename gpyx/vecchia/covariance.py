@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
+from gpyx.core.adjoints import first_order
 from gpyx.core.profiles import evaluate_profile
 from gpyx.core.structure import (
     OutputKernel,
@@ -162,7 +162,7 @@ class _ProfileOnPairs(torch.autograd.Function):
         return values
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
         left, right, slopes, *differences = ctx.saved_tensors
         by_columns, by_squares = slopes.new_zeros(len(differences), ctx.num_rows), by_values * slopes

@@ -11,8 +11,8 @@ import numpy as np
 import scipy
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from gpyx.core.adjoints import first_order
 from gpyx.vecchia import backends
 from gpyx.vecchia.backends import compiled, has_compiled_rows
 from gpyx.vecchia.pattern import Pattern
@@ -86,7 +86,7 @@ class _Whiten(torch.autograd.Function):
         return _backend(pattern).multiply(pattern, weights, columns), weights[:, 0].clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_product: Tensor, by_first: Tensor) -> tuple[Tensor | None, ...]:
         (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
         by_weights = by_columns = None
@@ -106,7 +106,7 @@ class _MultiplyTransposed(torch.autograd.Function):
         return _backend(pattern).multiply_transposed(pattern, weights, columns, size)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
         (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
         by_weights = sampled_outer(ctx.pattern, columns, by_product)
@@ -122,7 +122,7 @@ class _Solve(torch.autograd.Function):
         return solution
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
         by_columns = _solve_on_host(ctx.pattern, weights, by_solution, not ctx.transposed)
@@ -140,7 +140,7 @@ class _Variances(torch.autograd.Function):
         return triangle_variances(factor, host.order.numpy()).to(weights)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_variances: Tensor) -> tuple[None, Tensor]:
         (weights,), pattern = ctx.saved_tensors, ctx.pattern
         total, n = torch.zeros_like(weights), len(weights)

@@ -80,6 +80,16 @@ def test_the_adjoint_of_the_gram_matrix_broadcasts(batched):
     assert torch.autograd.gradcheck(inv_gram_logdet, parts)
 
 
+@pytest.mark.parametrize("noise", [1e-4, 1e-8, 1e-12, 0.0])
+def test_gradients_keep_their_digits_as_the_noise_vanishes(noise):
+    factor, columns = torch.randn(6, 6).double().requires_grad_(), torch.randn(6, 1).double()
+    diagonal = factor.new_full((6,), noise)
+    gram, logdet = inv_gram_logdet(factor, diagonal, columns)
+    matrix = dense(factor, diagonal)
+    values = gram.sum() + logdet, (columns * (matrix.inverse() @ columns)).sum() + matrix.logdet()
+    assert_near(*(torch.autograd.grad(value, factor)[0] for value in values), 1e-8)
+
+
 def test_type_is_kept():
     parts = random_parts(8, 3)
     operator, matrix = FICLinearOperator(*parts), dense(*parts)

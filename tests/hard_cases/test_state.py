@@ -10,8 +10,9 @@ from gpytorch.kernels import RBFKernel
 
 import gpyx
 from gpyx.models.fitting import Optimizer
-from tests.hard_cases.interfaces import NEW_X, TRUTH, ReadyMade, X, Y, assert_same, error_of, only
-from tests.support import log_likelihood
+from gpyx.vecchia.latent.precision import MAX_DENSE_ROWS
+from tests.hard_cases.interfaces import NEW_X, TRUTH, ReadyMade, StockLoop, X, Y, assert_same, error_of, only
+from tests.support import log_likelihood, wave
 
 
 @only("ready-made", "stock")
@@ -30,6 +31,12 @@ def test_copies_predict_the_same(clean):
     expected = clean.predict(NEW_X)
     for other in copy.deepcopy(clean), pickle.loads(pickle.dumps(clean)):
         assert_same(other.predict(NEW_X), expected, 1e-9)
+
+
+def test_a_stock_model_that_holds_a_sparse_factorisation_can_be_pickled():
+    model = StockLoop.build("latent", *wave(MAX_DENSE_ROWS + 1)).eval()
+    expected = model(NEW_X)
+    assert_same(pickle.loads(pickle.dumps(model))(NEW_X), expected, 1e-9)
 
 
 @only("ready-made", "stock")

@@ -28,11 +28,12 @@ class Grid(NamedTuple):
 
     @classmethod
     def around(cls, rows: np.ndarray) -> "Grid":
-        """Outliers are clipped, since they would make the grid too coarse for all the others."""
+        """Outliers, such as codes for missing values, are clipped, or they would coarsen the whole grid."""
         sample = rows[:: 1 + len(rows) // 512]
         origin = np.median(sample, 0)
-        radius = np.quantile(np.abs(sample - origin).max(1), 0.99)
-        return cls(origin, float(radius) / 2**18 or 1.0)
+        deviations = np.abs(sample - origin)
+        radius = np.median(deviations, 0).max() or deviations.max()
+        return cls(origin, float(radius) / 2**17 or 1.0)
 
     def snap(self, rows: np.ndarray) -> np.ndarray:
         return np.rint((rows - self.origin) / self.unit).clip(-(2**23), 2**23).astype(np.float32)

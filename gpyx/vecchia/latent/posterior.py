@@ -9,8 +9,8 @@ import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from gpyx.core.adjoints import first_order
 from gpyx.core.checks import require_small
 from gpyx.core.operator import NoisyLinearOperator
 from gpyx.vecchia import sparse
@@ -206,7 +206,7 @@ class _Diagonal(torch.autograd.Function):
         return LatentCovariance(*tensors, structure=structure)._variances()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
         leaves = [
             t.detach().requires_grad_(needed)

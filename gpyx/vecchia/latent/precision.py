@@ -12,15 +12,15 @@ import scipy
 import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from gpyx.core.adjoints import first_order
 from gpyx.vecchia import sparse
 from gpyx.vecchia.backends import compiled, has_compiled_rows
 from gpyx.vecchia.latent.layout import HOST, LatentPlan
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.portable.sparse import to_scipy
 
-MAX_DENSE_ROWS = 500
+MAX_DENSE_ROWS = 400
 
 
 class Factor(Protocol):
@@ -148,7 +148,7 @@ class _Logdet(torch.autograd.Function):
         return weights.new_tensor(factor.logdet)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[None, Tensor]:
         variances, product = (part.to(by_logdet) for part in ctx.factor.selected_inverse)
         roots = ctx.saved_tensors[0][len(variances) :, :1]
@@ -164,7 +164,7 @@ class _Solve(torch.autograd.Function):
         return solution
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
         by_columns, by_weights = ctx.factor.solve(_on_host(by_solution)).to(solution), None
