@@ -12,6 +12,7 @@ from torch import Tensor
 from gpyx.core.checks import require_small
 from gpyx.core.cross import row_chunks
 from gpyx.core.distributed import current_ranks
+from gpyx.core.indexing import principal_block
 from gpyx.core.triangular import add_symmetric_product, mirrored
 
 MAX_ENTRIES = 2**26
@@ -166,7 +167,7 @@ class Sums:
     def gram(self, index: Tensor) -> Tensor:
         """A principal block of G, `(k, k)`. Cost: O(n k^2)."""
         if self._whole is not None:
-            return self._whole.index_select(0, index).index_select(1, index)
+            return principal_block(self._whole, index)
         return self.design.sum_over_rows(
             lambda block, rows: self.weighting.gram(block, index, rows), index // self.weighting.num_functions
         )

@@ -12,6 +12,8 @@ from math import inf, log
 import torch
 from torch import Tensor
 
+from gpyx.core.indexing import principal_block
+
 EPSILON = torch.finfo(torch.float64).eps
 
 MAX_SIGNAL = 1e12
@@ -130,7 +132,7 @@ class ActiveSet:
         kept, targets = (ratio > 0).nonzero()[:, 0], targets or self.targets
         if kept.shape[0] == len(self):
             return ActiveSet(self.index, ratio, self.gram, self.projection, targets)
-        gram = self.gram.index_select(0, kept).index_select(1, kept)
+        gram = principal_block(self.gram, kept)
         return ActiveSet(self.index[kept], ratio[kept], gram, self.projection[kept], targets)
 
 
@@ -216,7 +218,7 @@ def _best_single_step(active: ActiveSet) -> Tensor:
 def _invert_lower(factor: Tensor) -> Tensor:
     """By halves, which skips the zeros that a solve against the identity would work through."""
     half = len(factor) // 2
-    if half < 48:
+    if half < 64:
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         return torch.linalg.solve_triangular(factor, identity, upper=False)
     first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])

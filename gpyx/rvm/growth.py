@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpyx.core.indexing import principal_block, take_columns
 from gpyx.core.triangular import lower_product
 from gpyx.rvm.design import Sums
 from gpyx.rvm.evidence import MAX_SIGNAL, ActiveSet
@@ -38,7 +39,7 @@ class Shortlist:
     def _assemble(self) -> Tensor:
         active, cross, others = self._start
         self._index = torch.cat([active.index, others])
-        top = cross.index_select(1, self._index)
+        top = take_columns(cross, self._index)
         self._gram = torch.cat([top, torch.cat([top[:, len(active) :].mT, self._sums.gram(others)], 1)])
         self._projections = self._sums.projections[self._index]
         position = torch.empty_like(self._sums.squares, dtype=torch.int64)
@@ -57,13 +58,13 @@ class Shortlist:
         others = torch.ones_like(squares).index_fill_(0, listed, 0).nonzero()[:, 0]
         if not len(others):
             return None
-        cross, squares = self._gram.index_select(0, listed).index_select(1, others), squares[others]
+        cross, squares = take_columns(self._gram.index_select(0, listed), others), squares[others]
         explained, sparsity, quality = _factors(active, cross, squares, self._projections[others])
         # A column that is far from gaining now will rarely gain after a few others have entered.
         hopeful = (quality.square() > 0.7 * threshold * sparsity).nonzero()[:, 0]
         if not len(hopeful):
             return None
-        others, explained = others[hopeful], explained.index_select(1, hopeful)
+        others, explained = others[hopeful], take_columns(explained, hopeful)
         conditional = self._block(others).addmm_(explained.mT, explained, alpha=-1)
         picks, ratios = _choose(conditional, quality[hopeful], squares[hopeful], count, threshold)
         if not picks:
@@ -75,7 +76,7 @@ class Shortlist:
         )
 
     def _block(self, positions: Tensor) -> Tensor:
-        return self._gram.index_select(0, positions).index_select(1, positions)
+        return principal_block(self._gram, positions)
 
 
 def shrink(active: ActiveSet, size: int) -> ActiveSet:
@@ -127,16 +128,20 @@ def _choose(
     sparsity, updates = conditional.diagonal().copy(), np.empty((count, len(quality)))
     picks, ratios = [], []
     for step in range(count):
-        pulls = quality * quality / np.where(sparsity > floor, sparsity, np.inf)
-        best = int(pulls.argmax())
-        if pulls[best] <= threshold:
+        sparsity[sparsity <= floor] = np.inf
+        pulls = quality * quality / sparsity
+        best = pulls.argmax().item()
+        pull, own = pulls.item(best), sparsity.item(best)
+        if pull <= threshold:
             break
-        ratio = (pulls[best] - 1 if threshold else 1e4) / sparsity[best]
-        scale = 1 / sqrt(1 / ratio + sparsity[best])
-        updates[step] = scale * (conditional[best] - updates[:step, best] @ updates[:step])
-        quality -= scale * quality[best] * updates[step]
-        sparsity -= updates[step] ** 2
-        sparsity[best] = 0.0
+        ratio = (pull - 1 if threshold else 1e4) / own
+        scale = 1 / sqrt(1 / ratio + own)
+        update = np.multiply(
+            conditional[best] - updates[:step, best].dot(updates[:step]), scale, updates[step]
+        )
+        quality -= scale * quality.item(best) * update
+        sparsity -= update * update
+        sparsity[best] = np.inf
         picks.append(best)
         ratios.append(ratio)
     return picks, ratios

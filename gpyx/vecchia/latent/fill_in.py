@@ -15,6 +15,7 @@ from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
 
 from gpyx.core.checks import MAX_DENSE_ENTRIES
+from gpyx.core.indexing import principal_block
 from gpyx.vecchia.pattern import Pattern
 from gpyx.vecchia.portable.sparse import to_scipy
 
@@ -176,7 +177,7 @@ class FilledFactor:
             head, tail = torch.from_numpy(block).split([k, size - k])
             if panel.parent >= 0:
                 rows = torch.from_numpy(panels[panel.parent].front.searchsorted(panel.front[k:]))
-                front[k:, k:] = fronts[panel.parent].index_select(0, rows).index_select(1, rows)
+                front[k:, k:] = principal_block(fronts[panel.parent], rows)
                 if last_child[panel.parent] == number:
                     del fronts[panel.parent]
             head = torch.linalg.solve_triangular(head, torch.from_numpy(np.eye(k)), upper=False)
