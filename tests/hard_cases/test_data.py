@@ -140,11 +140,15 @@ def test_inputs_that_are_not_finite_are_refused_by_row(fit, clean, value):
 
 
 def test_wrong_shapes_are_refused(interface, fit, clean):
-    # In a stock model, GPyTorch meets them first.
-    error = (ValueError, RuntimeError) if interface is StockLoop else ValueError
-    with pytest.raises(error, match="120"):
+    # In the other two, scikit-learn or GPyTorch may meet them first.
+    error, rows, columns = {
+        ReadyMade: (ValueError, "120 rows", "columns"),
+        Estimator: (ValueError, "inconsistent numbers of samples", "has 3 features"),
+        StockLoop: ((ValueError, RuntimeError), "120", "3"),
+    }[interface]
+    with pytest.raises(error, match=rows):
         fit(X, Y[:-1])
-    with pytest.raises(error, match="3"):
+    with pytest.raises(error, match=columns):
         clean.predict(torch.rand(4, 3).double())
 
 

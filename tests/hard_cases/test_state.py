@@ -17,10 +17,10 @@ from tests.support import log_likelihood, wave
 
 @only("ready-made", "stock")
 @torch.no_grad()
-def test_casting_after_the_fit(clean):
+def test_casting_after_the_fit(interface, clean):
     model, expected = clean.model, clean.predict(NEW_X)
     model.float()
-    assert_same(clean.predict(NEW_X.float()), expected, 1e-3)
+    assert_same(clean.predict(NEW_X if interface is ReadyMade else NEW_X.float()), expected, 1e-3)
     single = log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)
     assert abs(single - log_likelihood(model.double(), gpyx.ProfiledMarginalLogLikelihood)) < 1e-3 * len(Y)
     model.to("cpu")
