@@ -23,6 +23,11 @@ def identity_like(matrix: Tensor) -> Tensor:
     return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
 
 
+def lower_inverse(lower: Tensor) -> Tensor:
+    """The inverse of lower triangles, `(*batch, u, u)`."""
+    return torch.linalg.solve_triangular(lower, identity_like(lower), upper=False)
+
+
 def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Factor positive semi-definite matrices `(*batch, u, u)`, inflating the diagonal of those that need it.
 
@@ -137,7 +142,7 @@ class _GramLogdet(torch.autograd.Function):
     def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         whitened, deviations, capacitance, weights, residuals = ctx.saved_tensors
         by_logdet, pulls = by_logdet[..., None, None], residuals @ (by_gram + by_gram.mT)
-        inverse = torch.linalg.solve_triangular(capacitance, identity_like(capacitance), upper=False)
+        inverse = lower_inverse(capacitance)
         # Rows run along the last axis, which is how kernels lay a factor out.
         orthonormal = inverse @ whitened.mT
         leverages = torch.linalg.vector_norm(orthonormal, dim=-2).square().unsqueeze(-1)

@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from gpyx.core.vectors import emit_repeated
+
 FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
 """What may be skipped: nothing, the zeros of a triangular left factor, or the upper part of the result."""
 
@@ -59,8 +61,7 @@ def _multiply_tile(
             ]
             for i, offset in enumerate(offsets):
                 entry = builder.load(builder.gep(left.data, [builder.add(offset, loop.index)]))
-                entry = builder.insert_element(vector(ir.Undefined), entry, ir.IntType(32)(0))
-                entry = builder.shuffle_vector(entry, entry, ir.VectorType(ir.IntType(32), _LANES)(None))
+                entry = emit_repeated(builder, entry, _LANES)
                 for column, total in zip(columns, sums[i * _VECTORS :], strict=False):
                     term = builder.fmul(entry, column, flags=("contract",))
                     builder.store(builder.fadd(builder.load(total), term, flags=("contract",)), total)

@@ -18,9 +18,9 @@ from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
 from gpyx.core.distributed import Ranks
 from gpyx.core.low_rank import (
     capacitance_from_sum,
-    identity_like,
     inv_gram_logdet_from_sums,
     jittered_cholesky,
+    lower_inverse,
 )
 from gpyx.core.triangular import lower_product
 from gpyx.fic.statistics import Statistics, row_statistics
@@ -46,7 +46,7 @@ class Prior:
         self.rank = matrix.shape[-1]
         self.batch_shape = np.broadcast_shapes(matrix.shape[:-2], scale.shape)
         self._factor, jitter = jittered_cholesky(matrix)
-        self.whitener = _inverse(self._factor)
+        self.whitener = lower_inverse(self._factor)
         variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(self.rank, 1)
         self._floor = NOISE_FLOOR * variance + 1e-100
         # Jitter shows in the results only beside noise that is nearly as small.
@@ -134,7 +134,7 @@ class Weights:
 
     def __init__(self, prior: Prior, statistics: Statistics) -> None:
         self.prior, self.statistics = prior, statistics
-        self.shrinker = _inverse(capacitance_from_sum(statistics.features))
+        self.shrinker = lower_inverse(capacitance_from_sum(statistics.features))
         coefficients = _product(self.shrinker.mT, _product(self.shrinker, statistics.mixed))
         self._coefficients = _product(prior.whitener.mT, coefficients) * prior.scale.sqrt()[..., None, None]
 
@@ -147,10 +147,6 @@ class Weights:
         """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
         added = self.prior.statistics(x, noise, columns)
         return Weights(self.prior, Statistics(*map(torch.add, self.statistics, added)))
-
-
-def _inverse(lower: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(lower, identity_like(lower), upper=False)
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

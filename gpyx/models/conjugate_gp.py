@@ -18,7 +18,7 @@ from gpyx.core.checks import checked_count, require_choice
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.data import training_data
 from gpyx.models.fitting import FitResult, Optimizer
-from gpyx.models.prediction import Prediction, normal_crps
+from gpyx.models.prediction import Prediction, normal_crps, tail_probability
 from gpyx.models.vecchia_gp import vecchia_kernel
 
 DEFAULT_LENGTHSCALES = (1 / 27, 1 / 9, 1 / 3, 1.0, 3.0)
@@ -41,7 +41,7 @@ class StudentPrediction(Prediction):
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         nu, (_, upper) = self.degrees_of_freedom, self._normal.interval(level)
-        tail = (1 - level) / 2
+        tail = tail_probability(level)
         widening = scipy.special.stdtrit(nu, tail) * sqrt(1 - 2 / nu) / scipy.special.ndtri(tail)
         half_width = float(widening) * (upper - self.mean)
         return self.mean - half_width, self.mean + half_width

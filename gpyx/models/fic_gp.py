@@ -113,10 +113,8 @@ class FICGP(ReadyModel):
         return optimizer.result(optimizer.maximize()[1])
 
     def _select(self, rule: str) -> Tensor:
-        (x,), residuals = (
-            self.train_inputs,
-            least_squares_residuals(self._trend_columns(), self.train_targets),
-        )
+        (x,) = self.train_inputs
+        residuals = least_squares_residuals(self._trend_columns(), self.train_targets)
         kernel = self.covar_module.base_kernel
         return select_active_set(
             x, method=rule, kernel=kernel, y=residuals, noise=self.noise, **self._selection

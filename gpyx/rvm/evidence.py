@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gpyx.core.indexing import principal_block
+from gpyx.core.low_rank import lower_inverse
 
 EPSILON = torch.finfo(torch.float64).eps
 
@@ -219,8 +220,7 @@ def _invert_lower(factor: Tensor) -> Tensor:
     """By halves, which skips the zeros that a solve against the identity would work through."""
     half = len(factor) // 2
     if half < 64:
-        identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
-        return torch.linalg.solve_triangular(factor, identity, upper=False)
+        return lower_inverse(factor)
     first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])
     result = torch.block_diag(first, last)
     result[half:, :half] = (last @ factor[half:, :half] @ first).neg_()

@@ -65,18 +65,14 @@ class Shortlist:
         if not len(hopeful):
             return None
         others, explained = others[hopeful], take_columns(explained, hopeful)
-        conditional = self._block(others).addmm_(explained.mT, explained, alpha=-1)
+        conditional = principal_block(self._gram, others).addmm_(explained.mT, explained, alpha=-1)
         picks, ratios = _choose(conditional, quality[hopeful], squares[hopeful], count, threshold)
         if not picks:
             return None
         listed = torch.cat([listed, others[picks]])
         ratio = torch.cat([active.ratio, squares.new_tensor(ratios)])
-        return ActiveSet(
-            self._index[listed], ratio, self._block(listed), self._projections[listed], active.targets
-        )
-
-    def _block(self, positions: Tensor) -> Tensor:
-        return principal_block(self._gram, positions)
+        gram = principal_block(self._gram, listed)
+        return ActiveSet(self._index[listed], ratio, gram, self._projections[listed], active.targets)
 
 
 def shrink(active: ActiveSet, size: int) -> ActiveSet:

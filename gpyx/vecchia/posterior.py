@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gpyx.core.checks import require_small
 from gpyx.core.deferred import DeferredLinearOperator
-from gpyx.core.low_rank import identity_like
+from gpyx.core.low_rank import lower_inverse
 from gpyx.core.strategy import PredictionStrategy
 from gpyx.vecchia.batch import Batch
 from gpyx.vecchia.exact import DenseCovariance, exact_posterior
@@ -95,7 +95,7 @@ def _dense_root(pattern: Pattern, weights: Tensor, t: int) -> Tensor:
     factor = (
         weights.new_zeros(len(weights), t).scatter_add(1, pattern.indices.long() % t, weights).view(-1, t, t)
     )
-    return torch.linalg.solve_triangular(factor, identity_like(factor), upper=False)
+    return lower_inverse(factor)
 
 
 def _separate_plans(sets: TestSets) -> list[Plan]:

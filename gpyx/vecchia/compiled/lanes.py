@@ -16,6 +16,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, overload_method, register_model
 
+from gpyx.core.vectors import emit_repeated
 from gpyx.vecchia.compiled.threads import kernel
 
 LANES = 8
@@ -76,12 +77,10 @@ def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     """Make the typing rule and code of an intrinsic whose operands are lanes, or scalars to broadcast."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        operands = []
-        for kind, value in zip(signature.args, arguments, strict=True):
-            if kind != LANES_TYPE:
-                first = builder.insert_element(_VECTOR(ir.Undefined), value, ir.IntType(32)(0))
-                value = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-            operands.append(value)
+        pairs = zip(signature.args, arguments, strict=True)
+        operands = [
+            value if kind == LANES_TYPE else emit_repeated(builder, value, LANES) for kind, value in pairs
+        ]
         return emit(builder, *operands)
 
     return lambda *kinds: (

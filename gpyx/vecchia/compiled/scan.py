@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
 from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from torch import Tensor
 
+from gpyx.core.vectors import emit_at_most
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, zero_unless_greater
 from gpyx.vecchia.compiled.screen import (
     STRIP,
@@ -108,8 +108,7 @@ def _at_most(typing_context: Any, left: Any, right: Any) -> Any:
     """One bit for each lane, set where `left <= right`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bits = builder.bitcast(builder.fcmp_ordered("<=", *arguments), ir.IntType(LANES))
-        return builder.zext(bits, ir.IntType(64))
+        return emit_at_most(builder, *arguments)
 
     return types.int64(left, right), generate
 

@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from gpyx.core.vectors import emit_at_most, emit_repeated
 from gpyx.vecchia.compiled.lanes import LANES, LANES_TYPE, broadcast, load, scratch
 from gpyx.vecchia.compiled.search import rounded
 from gpyx.vecchia.compiled.threads import inner
@@ -96,8 +97,7 @@ def own_bounds(bounds: np.ndarray, strip: int) -> Any:
 @intrinsic
 def _repeated(typing_context: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(_SINGLES(ir.Undefined), arguments[0], ir.IntType(32)(0))
-        singles = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), _WIDTH)(None))
+        singles = emit_repeated(builder, arguments[0], _WIDTH)
         return builder.bitcast(singles, context.get_value_type(LANES_TYPE))
 
     return LANES_TYPE(types.float32), generate
@@ -119,7 +119,6 @@ def _add_square(typing_context: Any, total: Any, left: Any, right: Any) -> Any:
 @intrinsic
 def _at_most(typing_context: Any, left: Any, right: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        is_at_most = builder.fcmp_ordered("<=", *(builder.bitcast(part, _SINGLES) for part in arguments))
-        return builder.zext(builder.bitcast(is_at_most, ir.IntType(_WIDTH)), ir.IntType(64))
+        return emit_at_most(builder, *(builder.bitcast(part, _SINGLES) for part in arguments))
 
     return types.int64(left, right), generate
