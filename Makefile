@@ -1,4 +1,10 @@
-PYTHON ?= python3
+# The interpreter that .python-version names, or else the default one. pyenv would refuse to start the
+# default one here while it lacks that version, so it is asked from outside the checkout.
+WHERE := -c "import sys; print(sys.executable)"
+ifndef PYTHON
+PYTHON := $(shell python$(shell cat .python-version) $(WHERE) 2>/dev/null || (cd / && python3 $(WHERE)))
+endif
+VERSION := $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 BIN := .venv/bin
 
 .PHONY: demo test lint bench cuda
@@ -23,9 +29,11 @@ cuda: .venv/test.installed
 	$(BIN)/python -m pytest -k cuda
 	$(BIN)/python -m benchmarks.cuda
 
-$(BIN)/python:
-	$(PYTHON) -m venv .venv
+# An environment of another interpreter lacks this file, and so is built again.
+.venv/$(VERSION):
+	$(PYTHON) -m venv --clear .venv
+	touch $@
 
-.venv/%.installed: setup.cfg constraints.txt | $(BIN)/python
+.venv/%.installed: pyproject.toml constraints.txt .venv/$(VERSION)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
 	touch $@
