@@ -18,7 +18,7 @@ def run_checks(checks, report, between=lambda: None):
         torch.manual_seed(0)
         try:
             check()
-        except (Exception, pytest.fail.Exception):
+        except Exception, pytest.fail.Exception:
             outcomes[name] = traceback.format_exc()
         between()
     Path(report).write_text(json.dumps(outcomes))

@@ -18,7 +18,7 @@ from torch import Tensor
 from gpyx.core.adjoints import first_order
 from gpyx.core.profiles import MATERN_12, MATERN_32, MATERN_52, RBF
 from gpyx.core.structure import StationaryTerm, stationary_terms
-from gpyx.core.workers import Result, share_chunks
+from gpyx.core.workers import share_chunks
 
 CPU_CHUNK_ENTRIES = 2**18
 """Few enough that the arrays of one chunk stay in the cache."""
@@ -69,11 +69,11 @@ class CrossKernel(ABC):
     def chunks(self) -> list[slice]:
         return row_chunks(self.shape[-1], prod(self.shape[:-1]), self.inputs[0].device)
 
-    def map_chunks(self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+    def map_chunks[Result](self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
         """Call `work` on shares of `chunks`, at once if that is safe and faster."""
         return [work(self.chunks())]
 
-    def map_chunks_backward(
+    def map_chunks_backward[Result](
         self, work: Callable[[Iterable[slice], Totals], Result]
     ) -> tuple[list[Result], Totals]:
         """`map_chunks` for work that pulls back into its second argument. Also returns the gradients."""
@@ -189,10 +189,10 @@ class _Stationary(CrossKernel):
             z, x = points.split(self.shape[-2:], -2)
             self._terms.append((profile, z, x, variance.detach()[..., None, None]))
 
-    def map_chunks(self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+    def map_chunks[Result](self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
         return share_chunks(work, self.chunks()) if self.inputs[0].is_cpu else super().map_chunks(work)
 
-    def map_chunks_backward(
+    def map_chunks_backward[Result](
         self, work: Callable[[Iterable[slice], Totals], Result]
     ) -> tuple[list[Result], Totals]:
         totals = self.zero_gradients()

@@ -4,8 +4,6 @@ An approximation is built from the kernel and the noise together, but GPyTorch e
 and adds the noise afterwards. So a gpyx kernel returns a placeholder, and the addition does the work.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 

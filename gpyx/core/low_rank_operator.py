@@ -1,7 +1,5 @@
 """The linear operator for a low-rank matrix plus a diagonal."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

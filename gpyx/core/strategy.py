@@ -89,7 +89,7 @@ class PredictionStrategy:
         full_targets: Tensor,
         full_output: MultivariateNormal,
         **kwargs: Any,
-    ) -> "PredictionStrategy":
+    ) -> PredictionStrategy:
         batch_shape = torch.broadcast_shapes(full_output.batch_shape, full_targets.shape[:-1])
         prior = MultivariateNormal(
             full_output.mean.expand(*batch_shape, -1), full_output.lazy_covariance_matrix

@@ -5,7 +5,6 @@ Torch's MKL uses half the register width on AMD processors, and offers no triang
 
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -13,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from gpyx.core.compiler import compiled
 from gpyx.core.vectors import emit_repeated
 
 FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
@@ -71,7 +71,7 @@ def _multiply_tile(
     return types.void(left, types.intp, panel, types.intp, types.intp, tile), generate
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@compiled
 def multiply(left: np.ndarray, right: np.ndarray, result: np.ndarray, shape: int) -> None:
     """Set `result` to `left @ right`; for `LOWER_RESULT`, add `left @ right.T` to its lower triangle.
 

@@ -3,15 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
-from typing import TypeVar
 
 import numpy as np
 import torch
 
-Result = TypeVar("Result")
 
-
-def share_chunks(work: Callable[[Iterable[slice]], Result], chunks: list[slice]) -> list[Result]:
+def share_chunks[Result](work: Callable[[Iterable[slice]], Result], chunks: list[slice]) -> list[Result]:
     """Call `work` without gradients on a fixed share of `chunks` in each of torch's threads.
 
     Torch runs on one thread inside `work`, and has its number of threads back afterwards.

@@ -1,7 +1,5 @@
 """A `FICLinearOperator` that holds inputs instead of its n x u factor."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self

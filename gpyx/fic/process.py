@@ -143,7 +143,7 @@ class Weights:
         parts = [_product(self.prior.cross(part)[0].mT, self._coefficients) for part in self.prior.chunks(x)]
         return torch.cat(parts, -2)
 
-    def updated(self, x: Tensor, noise: Tensor, columns: Tensor) -> "Weights":
+    def updated(self, x: Tensor, noise: Tensor, columns: Tensor) -> Weights:
         """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
         added = self.prior.statistics(x, noise, columns)
         return Weights(self.prior, Statistics(*map(torch.add, self.statistics, added)))

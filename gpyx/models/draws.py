@@ -88,7 +88,7 @@ class PosteriorDraws:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def predict(self, x: Any, *, num_draws: int = 50, **options: Any) -> "MixturePrediction":
+    def predict(self, x: Any, *, num_draws: int = 50, **options: Any) -> MixturePrediction:
         """Average the model's predictions over evenly spaced draws. Cost: `num_draws` predictions.
 
         Args:

@@ -81,7 +81,7 @@ class Optimizer:
             vector.set(position)
             try:
                 point = self._evaluate(vector, position)
-            except (NanError, NotPSDError, ValueError):
+            except NanError, NotPSDError, ValueError:
                 # The start was fine, so the step is at fault: too far for the factorisation or a prior.
                 return Point(position, np.inf, position)
             return (

@@ -205,7 +205,7 @@ class Recipe:
     @torch.no_grad()
     def _trial(
         self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
-    ) -> "_Trial":
+    ) -> _Trial:
         self._vector.set(position)
         problem, active = self._short_search(data, numbers, start)
         score = active.log_evidence + float(self._log_prior()) - price * len(active)

@@ -132,7 +132,7 @@ class _Potential:
             with warnings.catch_warnings(action="ignore", category=NumericalWarning):
                 loss = -self._density()
             value, gradient = loss.item(), self._density.gradient(loss)
-        except (NanError, NotPSDError, ValueError, torch.linalg.LinAlgError):
+        except NanError, NotPSDError, ValueError, torch.linalg.LinAlgError:
             # The mode was fine, so the step is at fault: too far for the factorisation or a prior.
             return np.inf, np.zeros_like(position)
         return (

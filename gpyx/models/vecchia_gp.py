@@ -39,7 +39,7 @@ class VecchiaGP(ReadyModel):
         **options: Those of `VecchiaKernel`, such as `num_neighbors`.
     """
 
-    def __new__(cls, *args: Any, likelihood: str = "gaussian", **kwargs: Any) -> "VecchiaGP":
+    def __new__(cls, *args: Any, likelihood: str = "gaussian", **kwargs: Any) -> VecchiaGP:
         require_choice(likelihood, "likelihood", ["gaussian", *FAMILIES])
         return super().__new__(LaplaceVecchiaGP if cls is VecchiaGP and likelihood != "gaussian" else cls)
 

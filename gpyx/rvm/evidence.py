@@ -31,7 +31,7 @@ class Targets:
     max_noise: float = inf
     constant: float = 0.0  # (log|W| - n log(2 pi)) / 2
 
-    def with_noise(self, noise: float) -> "Targets":
+    def with_noise(self, noise: float) -> Targets:
         """The same targets with the noise held at this value."""
         return replace(self, min_noise=noise, max_noise=noise)
 
@@ -128,7 +128,7 @@ class ActiveSet:
         """Whether no single column has `tolerance` nats left to gain."""
         return not len(self) or self.single_gains.max().item() < max(tolerance, self.rounding)
 
-    def with_ratio(self, ratio: Tensor, targets: Targets | None = None) -> "ActiveSet":
+    def with_ratio(self, ratio: Tensor, targets: Targets | None = None) -> ActiveSet:
         """The same columns at other variances, less those whose variance is not positive."""
         kept, targets = (ratio > 0).nonzero()[:, 0], targets or self.targets
         if kept.shape[0] == len(self):

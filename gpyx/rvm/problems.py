@@ -121,7 +121,7 @@ class Observations:
     def num_functions(self) -> int:
         return 1 if self.targets.dim() == 1 else len(self.targets)
 
-    def subset(self, rows: Tensor) -> "Observations":
+    def subset(self, rows: Tensor) -> Observations:
         noise = None if self.noise is None else self.noise[rows]
         return replace(self, x=self.x[rows], targets=self.targets[..., rows], noise=noise)
 

@@ -40,7 +40,7 @@ class Graph(NamedTuple):
     groups: Tensor | None = None
 
     @classmethod
-    def from_blocks(cls, order: Tensor, group: np.ndarray, blocks: np.ndarray) -> "Graph":
+    def from_blocks(cls, order: Tensor, group: np.ndarray, blocks: np.ndarray) -> Graph:
         """Condition position i on the earlier entries of `blocks[group[i]]`, as in `rows_of_blocks`."""
         return cls(
             order, *(torch.from_numpy(part).to(order.device) for part in rows_of_blocks(group, blocks))

@@ -14,7 +14,7 @@ class Regions(NamedTuple):
     labels: np.ndarray
 
     @classmethod
-    def whole(cls, n: int) -> "Regions":
+    def whole(cls, n: int) -> Regions:
         return cls(np.arange(n), np.zeros(n, np.int64))
 
     @property
@@ -22,11 +22,11 @@ class Regions(NamedTuple):
         """Where each region begins."""
         return np.flatnonzero(np.diff(self.labels, prepend=-1))
 
-    def sorted_by(self, ranks: np.ndarray) -> "Regions":
+    def sorted_by(self, ranks: np.ndarray) -> Regions:
         """Sort each region by `ranks`, one for each entry of `rows` and distinct within a region."""
         return Regions(self.rows[(self.labels << 32 | ranks).argsort()], self.labels)
 
-    def cut(self, parts: int) -> "Regions":
+    def cut(self, parts: int) -> Regions:
         """Cut each region into runs whose lengths differ by one at most."""
         places, counts = places_in_runs(self.labels)
         pieces = np.minimum(counts, parts)

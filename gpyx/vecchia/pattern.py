@@ -29,7 +29,7 @@ class Pattern:
     @classmethod
     def from_padded(
         cls, indices: Tensor, sequence: Tensor | None = None, groups: Tensor | None = None
-    ) -> "Pattern":
+    ) -> Pattern:
         """From rows that are padded at the end with -1."""
         sequence, groups = (None if part is None else part.int().contiguous() for part in (sequence, groups))
         return cls(
@@ -61,7 +61,7 @@ class Pattern:
     def _row_numbers(self) -> Tensor:
         return torch.arange(len(self.lengths), dtype=torch.int32, device=self.lengths.device)
 
-    def on(self, device: torch.device) -> "Pattern":
+    def on(self, device: torch.device) -> Pattern:
         """This pattern on a device. Each device's copy is made once."""
         if device == self.indices.device:
             return self

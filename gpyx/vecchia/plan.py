@@ -38,7 +38,7 @@ class Plan:
     pattern: Pattern
 
     @classmethod
-    def from_graph(cls, graph: Graph, rows: Tensor) -> "Plan":
+    def from_graph(cls, graph: Graph, rows: Tensor) -> Plan:
         slots = inverse_permutation(rows)[graph.order].int()
         positions = inverse_permutation(slots)
         # The last entry maps the padding to itself.
@@ -64,7 +64,7 @@ class Plan:
         is_entry = columns < self.pattern.lengths[slots].unsqueeze(-1)
         return self.rows[self.pattern.indices[slots][:, 1:]].where(is_entry, -1)
 
-    def on(self, device: torch.device) -> "Plan":
+    def on(self, device: torch.device) -> Plan:
         return self if self.rows.device == device else Plan(self.rows.to(device), self.pattern.on(device))
 
 

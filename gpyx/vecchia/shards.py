@@ -31,7 +31,7 @@ class Shard:
     num_rows: int
 
     @classmethod
-    def from_table(cls, table: Tensor, rows: Tensor, groups: Tensor | None = None) -> "Shard":
+    def from_table(cls, table: Tensor, rows: Tensor, groups: Tensor | None = None) -> Shard:
         """From a padded table whose entry i stands for the caller's row `rows[i]`. The table is used up."""
         entries = table.add_(1).flatten()
         is_used = torch.bincount(entries, minlength=len(rows) + 1)[1:] > 0
@@ -49,7 +49,7 @@ class Shard:
         found[is_own] = (self.rows[own.indices] + 1) * own.is_entry
         return cast(Ranks, current_ranks()).add([found])[0][:, 1:] - 1
 
-    def on(self, device: torch.device) -> "Shard":
+    def on(self, device: torch.device) -> Shard:
         return Shard(self.rows.to(device), self.pattern.on(device), self.num_rows)
 
 

@@ -53,7 +53,7 @@ def variances(pattern: Pattern, weights: Tensor) -> Tensor:
     return _Variances.apply(pattern, weights)
 
 
-def triangle_variances(factor: "scipy.sparse.csr_array", sequence: np.ndarray, first: int = 0) -> Tensor:
+def triangle_variances(factor: scipy.sparse.csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
     """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
     lower = scipy.sparse.csr_array(factor[sequence][:, sequence].sorted_indices())
     targets = sequence.argsort()[first:]

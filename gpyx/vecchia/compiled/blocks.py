@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpyx.core.compiler import inlined
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
-from gpyx.vecchia.compiled.threads import inner
 from gpyx.vecchia.pattern import MIN_PIVOT
 
 
@@ -25,13 +25,13 @@ class Rows(NamedTuple):
     jitter: np.ndarray  # for each block, relative
 
 
-@inner
+@inlined
 def row_start(i: int) -> int:
     """Where row i of a packed lower triangle begins."""
     return i * (i + 1) >> 1
 
 
-@inner
+@inlined
 def list_variables(rows: Rows, first: int, count: int, variables: np.ndarray, sizes: np.ndarray) -> int:
     """List the variables of `count` blocks, one a lane, and return the largest block's size."""
     size = 0
@@ -47,7 +47,7 @@ def list_variables(rows: Rows, first: int, count: int, variables: np.ndarray, si
     return size
 
 
-@inner
+@inlined
 def factorise(
     rows: Rows,
     first: int,
@@ -94,13 +94,13 @@ def factorise(
             _finish_entry(triangle, r3, i3, j, s3 * inverse, d3)
 
 
-@inner
+@inlined
 def _finish_entry(triangle: np.ndarray, start: int, i: int, j: int, entry: float, pivot: float) -> None:
     store(triangle, start + j, entry)
     store(triangle, start + i, pivot - entry * entry)
 
 
-@inner
+@inlined
 def _solve_forward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
     for i in range(size):
         start, total = row_start(i), load(vector, i)
@@ -109,7 +109,7 @@ def _solve_forward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
         store(vector, i, total * load(triangle, start + i))
 
 
-@inner
+@inlined
 def _solve_backward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
     for i in range(size - 1, -1, -1):
         start = row_start(i)
@@ -119,7 +119,7 @@ def _solve_backward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None
             store(vector, p, load(vector, p) - load(triangle, start + p) * solved)
 
 
-@inner
+@inlined
 def _find_members(rows: Rows, first: int, count: int, member: int, lengths: np.ndarray) -> int:
     """The length of each block's row number `member`, zero if it has none. Returns the longest."""
     longest = 0
@@ -130,7 +130,7 @@ def _find_members(rows: Rows, first: int, count: int, member: int, lengths: np.n
     return longest
 
 
-@inner
+@inlined
 def write_weights(
     rows: Rows,
     first: int,
@@ -159,7 +159,7 @@ def write_weights(
                 weights[row, 0] = 0.0
 
 
-@inner
+@inlined
 def pull_back(
     rows: Rows,
     first: int,
@@ -210,7 +210,7 @@ def pull_back(
             by_diagonal[np.uint32(variables[k, lane])] += by_entries[row_start(k) + k, lane]
 
 
-@inner
+@inlined
 def workspace(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """One thread's variables, sizes, packed triangle and two vectors."""
     variables, sizes = np.zeros((width, LANES), np.int32), np.zeros(LANES, np.int64)

@@ -16,8 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, overload_method, register_model
 
+from gpyx.core.compiler import compiled
 from gpyx.core.vectors import emit_repeated
-from gpyx.vecchia.compiled.threads import kernel
 
 LANES = 8
 
@@ -40,7 +40,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, numba_type, _VECTOR)
 
 
-@kernel
+@compiled
 def scratch(rows: int) -> np.ndarray:
     """Zeros of shape `(rows, LANES)`, with each row on its own cache line."""
     memory = np.zeros((rows + 1) * LANES)

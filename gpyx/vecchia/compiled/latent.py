@@ -6,10 +6,10 @@ from last to first gives P = V.T V with V in the same pattern. Each loop costs O
 
 import numpy as np
 
-from gpyx.vecchia.compiled.threads import kernel
+from gpyx.core.compiler import compiled
 
 
-@kernel
+@compiled
 def choose_latent(indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray) -> np.ndarray:
     """The rule of sparse general Vecchia (Katzfuss and Guinness 2021): which entries are latent values.
 
@@ -37,7 +37,7 @@ def choose_latent(indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray
     return is_latent
 
 
-@kernel
+@compiled
 def local_sequence(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """A sequence that keeps to the storage order, pulling rows forward only where another needs them."""
     sequence, stack = np.empty(len(indices), np.int32), np.empty(len(indices), np.int32)
@@ -57,7 +57,7 @@ def local_sequence(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return sequence
 
 
-@kernel
+@compiled
 def factorise(
     indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray, weights: np.ndarray, factor: np.ndarray
 ) -> None:
@@ -84,7 +84,7 @@ def factorise(
             factor[row, k] = (a0 * weights[row, k] + factor[row, k]) / root
 
 
-@kernel
+@compiled
 def invert(
     indices: np.ndarray,
     lengths: np.ndarray,

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpyx.core.compiler import compiled, floats, inlined
 from gpyx.vecchia.compiled.blocks import (
     Rows,
     factorise,
@@ -14,7 +15,7 @@ from gpyx.vecchia.compiled.blocks import (
     write_weights,
 )
 from gpyx.vecchia.compiled.lanes import LANES, scratch
-from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
+from gpyx.vecchia.compiled.threads import in_threads
 from gpyx.vecchia.pattern import PairTable, Pattern
 
 ENTRIES_PER_TABLE = 2**21
@@ -89,7 +90,7 @@ def _arrays(
     return rows, table.offsets.numpy(), table.slots.numpy(), floats(values)
 
 
-@kernel
+@compiled
 def _number_pairs(
     indices: np.ndarray,
     lengths: np.ndarray,
@@ -124,7 +125,7 @@ def _number_pairs(
     return count
 
 
-@inner
+@inlined
 def _gather(
     first: int,
     count: int,
@@ -141,7 +142,7 @@ def _gather(
             triangle[entry, lane] = values[offset + slots[block, entry]]
 
 
-@kernel
+@compiled
 def _factor(
     start: int,
     stop: int,
@@ -160,7 +161,7 @@ def _factor(
         write_weights(rows, first, count, triangle, vectors, sizes, weights)
 
 
-@kernel
+@compiled
 def _adjoint(
     start: int,
     stop: int,

@@ -15,6 +15,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 from torch import Tensor
 
+from gpyx.core.compiler import compiled, floats, inlined
 from gpyx.core.vectors import emit_at_most
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, zero_unless_greater
 from gpyx.vecchia.compiled.screen import (
@@ -28,7 +29,7 @@ from gpyx.vecchia.compiled.screen import (
     within,
 )
 from gpyx.vecchia.compiled.search import NEVER, insert, precedes
-from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
+from gpyx.vecchia.compiled.threads import in_threads
 from gpyx.vecchia.tree import CELL_SIZE, Cells
 
 _QUERIES = 8 * LANES
@@ -46,7 +47,7 @@ class _Rows(NamedTuple):
     unit: float  # of that grid
 
     @classmethod
-    def of(cls, points: Tensor, grid: Grid) -> "_Rows":
+    def of(cls, points: Tensor, grid: Grid) -> _Rows:
         return cls(exact := floats(points), grid.snap(exact), grid.unit)
 
 
@@ -113,7 +114,7 @@ def _at_most(typing_context: Any, left: Any, right: Any) -> Any:
     return types.int64(left, right), generate
 
 
-@inner
+@inlined
 def _to_lanes(projected: np.ndarray, first: int, size: int, lanes: np.ndarray) -> None:
     """Lay out `size` rows from `first` on as `(vectors * k, LANES)`."""
     for query in range(size):
@@ -121,7 +122,7 @@ def _to_lanes(projected: np.ndarray, first: int, size: int, lanes: np.ndarray) -
             lanes[query // LANES * projected.shape[1] + axis, query % LANES] = projected[first + query, axis]
 
 
-@inner
+@inlined
 def _box_distances(boxes: np.ndarray, cell: int, lanes: np.ndarray, vector: int) -> Any:
     total = broadcast(0.0)
     for axis in range(boxes.shape[2]):
@@ -132,7 +133,7 @@ def _box_distances(boxes: np.ndarray, cell: int, lanes: np.ndarray, vector: int)
     return total
 
 
-@inner
+@inlined
 def _lower(
     bits: int,
     first: int,
@@ -151,7 +152,7 @@ def _lower(
         bounds[slot] = on_grid(gaps[slot], rows.unit, points.shape[1])
 
 
-@kernel
+@compiled
 def _take(rows: _Rows, candidates: np.ndarray, strips: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     """Continue the order among `candidates`, while the farthest is ahead of where the last of them began."""
     size, threshold = len(candidates), gaps.min()
@@ -175,7 +176,7 @@ def _take(rows: _Rows, candidates: np.ndarray, strips: np.ndarray, gaps: np.ndar
     return taken
 
 
-@kernel
+@compiled
 def _bring_closer(
     boxes: np.ndarray,
     members: np.ndarray,
@@ -223,7 +224,7 @@ def _bring_closer(
             distances[own[slot]] = gaps[slot]
 
 
-@kernel
+@compiled
 def _nearest(
     boxes: np.ndarray,
     cell_ranks: np.ndarray,

@@ -11,10 +11,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from gpyx.core.compiler import inlined
 from gpyx.core.vectors import emit_at_most, emit_repeated
 from gpyx.vecchia.compiled.lanes import LANES, LANES_TYPE, broadcast, load, scratch
 from gpyx.vecchia.compiled.search import rounded
-from gpyx.vecchia.compiled.threads import inner
 
 _WIDTH = 2 * LANES
 _SINGLES = ir.VectorType(ir.FloatType(), _WIDTH)
@@ -28,7 +28,7 @@ class Grid(NamedTuple):
     unit: float
 
     @classmethod
-    def around(cls, rows: np.ndarray) -> "Grid":
+    def around(cls, rows: np.ndarray) -> Grid:
         """Outliers, such as codes for missing values, are clipped, or they would coarsen the whole grid."""
         sample = rows[:: 1 + len(rows) // 512]
         origin = np.median(sample, 0)
@@ -48,7 +48,7 @@ def as_strips(snapped: np.ndarray, members: np.ndarray) -> np.ndarray:
     return strips
 
 
-@inner
+@inlined
 def exact_distance(first: np.ndarray, i: int, second: np.ndarray, j: int) -> float:
     """The rounded squared distance between two rows."""
     total = 0.0
@@ -57,13 +57,13 @@ def exact_distance(first: np.ndarray, i: int, second: np.ndarray, j: int) -> flo
     return rounded(total)
 
 
-@inner
+@inlined
 def on_grid(distance: float, unit: float, d: int) -> np.float32:
     """The most that `within` can compute for points at this squared distance."""
     return np.float32((np.sqrt(distance) / unit + 1.01 * np.sqrt(d)) ** 2 * (1 + (d + 8) * 2.0**-23))
 
 
-@inner
+@inlined
 def within(strips: np.ndarray, strip: int, snapped: np.ndarray, row: int, bounds: Any) -> int:
     """One bit for each point of a strip that may be within its bound of a row.
 
@@ -78,13 +78,13 @@ def within(strips: np.ndarray, strip: int, snapped: np.ndarray, row: int, bounds
     return low | (_at_most(c, bounds[2]) | _at_most(e, bounds[3]) << _WIDTH) << 2 * _WIDTH
 
 
-@inner
+@inlined
 def one_bound(bound: np.float32) -> Any:
     lanes = _repeated(bound)
     return lanes, lanes, lanes, lanes
 
 
-@inner
+@inlined
 def own_bounds(bounds: np.ndarray, strip: int) -> Any:
     """From a float32 array with an entry for each point."""
     start = 4 * strip

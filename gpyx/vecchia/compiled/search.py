@@ -4,12 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpyx.core.compiler import compiled, floats, inlined
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
+from gpyx.vecchia.compiled.threads import in_threads
 from gpyx.vecchia.pattern import round_distance
 from gpyx.vecchia.tree import LEAF_SIZE, Tree
 
-rounded = inner(round_distance)
+rounded = inlined(round_distance)
 NEVER = np.iinfo(np.int32).max
 
 
@@ -43,7 +44,7 @@ def nearest(tree: Tree, ranks: Tensor, queries: Tensor, limits: Tensor, count: i
     return torch.from_numpy(result)
 
 
-@inner
+@inlined
 def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) -> float:
     total = 0.0
     for column in range(points.shape[1]):
@@ -53,7 +54,7 @@ def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) ->
     return rounded(total)
 
 
-@inner
+@inlined
 def _leaf_distances(leaves: np.ndarray, leaf: int, points: np.ndarray, row: int, result: np.ndarray) -> None:
     vectors, d = LEAF_SIZE // LANES, points.shape[1]
     for vector in range(vectors):
@@ -64,7 +65,7 @@ def _leaf_distances(leaves: np.ndarray, leaf: int, points: np.ndarray, row: int,
         store(result, vector, total)
 
 
-@kernel
+@compiled
 def _maximin(
     tree: Tree, points: np.ndarray, first: int, distances: np.ndarray, farthest: np.ndarray, order: np.ndarray
 ) -> int:
@@ -109,12 +110,12 @@ def _maximin(
     return len(order)
 
 
-@inner
+@inlined
 def precedes(distance: float, rank: int, other_distance: float, other_rank: int) -> bool:
     return (distance < other_distance) | ((distance == other_distance) & (rank < other_rank))
 
 
-@inner
+@inlined
 def insert(distances: np.ndarray, ranks: np.ndarray, free: int, distance: float, rank: int) -> None:
     """Put a point into the sorted lists, overwriting their entry `free`."""
     k, one = np.uint64(free), np.uint64(1)
@@ -124,7 +125,7 @@ def insert(distances: np.ndarray, ranks: np.ndarray, free: int, distance: float,
     distances[k], ranks[k] = distance, rank
 
 
-@kernel
+@compiled
 def _nearest(
     start: int,
     stop: int,

@@ -6,8 +6,9 @@ from numba.cpython.unsafe.numbers import leading_zeros
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from gpyx.core.compiler import compiled, floats
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.compiled.threads import floats, in_threads, kernel
+from gpyx.vecchia.compiled.threads import in_threads
 from gpyx.vecchia.pattern import Pattern
 
 # The variances of this many vectors of rows are found together, since nearby rows share their ancestors.
@@ -79,7 +80,7 @@ def _arrays(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
     return pattern.indices.numpy().view(np.uint32), pattern.lengths.numpy()
 
 
-@kernel
+@compiled
 def _multiply(
     start: int,
     stop: int,
@@ -97,7 +98,7 @@ def _multiply(
             result[row, column] = total
 
 
-@kernel
+@compiled
 def _multiply_transposed(
     indices: np.ndarray, lengths: np.ndarray, weights: np.ndarray, columns: np.ndarray, result: np.ndarray
 ) -> None:
@@ -108,7 +109,7 @@ def _multiply_transposed(
                 result[indices[row, k], column] += weights[row, k] * value
 
 
-@kernel
+@compiled
 def _sampled_outer(
     start: int,
     stop: int,
@@ -125,7 +126,7 @@ def _sampled_outer(
                 result[row, k] += value * right[indices[row, k], column]
 
 
-@kernel
+@compiled
 def _solve(
     indices: np.ndarray,
     lengths: np.ndarray,
@@ -149,7 +150,7 @@ def _solve(
             columns[row, column] = value
 
 
-@kernel
+@compiled
 def _inverse_diagonal(
     start: int,
     stop: int,

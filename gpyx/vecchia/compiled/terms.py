@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gpyx.core.compiler import compiled, floats, inlined
 from gpyx.core.profiles import evaluate_profile
 from gpyx.vecchia.compiled.blocks import (
     Rows,
@@ -17,10 +18,10 @@ from gpyx.vecchia.compiled.blocks import (
     write_weights,
 )
 from gpyx.vecchia.compiled.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.compiled.threads import floats, in_threads, inner, kernel
+from gpyx.vecchia.compiled.threads import in_threads
 from gpyx.vecchia.pattern import Pattern
 
-_profile = inner(evaluate_profile)
+_profile = inlined(evaluate_profile)
 
 
 class Terms(NamedTuple):
@@ -70,7 +71,7 @@ def _rows(pattern: Pattern, diagonal: Tensor, jitter: Tensor) -> Rows:
     )
 
 
-@inner
+@inlined
 def _fill(
     terms: Terms,
     size: int,
@@ -108,7 +109,7 @@ def _fill(
                 store(slopes, offset + entry, slope)
 
 
-@kernel
+@compiled
 def _factor(start: int, stop: int, rows: Rows, terms: Terms, weights: np.ndarray) -> None:
     width = weights.shape[1]
     variables, sizes, triangle, vectors = workspace(width)
@@ -124,7 +125,7 @@ def _factor(start: int, stop: int, rows: Rows, terms: Terms, weights: np.ndarray
         write_weights(rows, first, count, triangle, vectors, sizes, weights)
 
 
-@kernel
+@compiled
 def _adjoint(
     start: int,
     stop: int,

@@ -1,4 +1,4 @@
-"""How loops are compiled, handed arrays, and spread over threads.
+"""How loops are spread over threads.
 
 Plain threads over loops that release the GIL compile faster than Numba's `parallel=True`, survive a fork,
 and leave torch's OpenMP settings alone.
@@ -6,22 +6,13 @@ and leave torch's OpenMP settings alone.
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
-import numba
-import numpy as np
 import torch
-from torch import Tensor
-
-Result = TypeVar("Result")
-
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
-inner = numba.njit(error_model="numpy", no_cfunc_wrapper=True, no_cpython_wrapper=True, forceinline=True)
 
 MIN_OPERATIONS_PER_THREAD = 500_000
 
 
-def in_threads(work: Callable[[int, int], Result], count: int, cost: int) -> list[Result]:
+def in_threads[Result](work: Callable[[int, int], Result], count: int, cost: int) -> list[Result]:
     """Call `work(start, stop)` on equal parts of `range(count)`, whose items take `cost` operations each."""
     parts = max(1, min(torch.get_num_threads(), count, count * cost // MIN_OPERATIONS_PER_THREAD))
     bounds = [count * part // parts for part in range(parts + 1)]
@@ -30,8 +21,3 @@ def in_threads(work: Callable[[int, int], Result], count: int, cost: int) -> lis
     with ThreadPoolExecutor(parts - 1) as pool:
         others = pool.map(work, bounds[1:-1], bounds[2:])
         return [work(0, bounds[1]), *others]
-
-
-def floats(tensor: Tensor) -> np.ndarray:
-    """A contiguous float64 array, so that each loop is compiled once for all dtypes and layouts."""
-    return tensor.detach().to("cpu", torch.float64).contiguous().numpy()

@@ -32,7 +32,7 @@ class LatentPlan(Plan):
     has_fill: bool
     is_response_first: bool = False
 
-    def on(self, device: torch.device) -> "LatentPlan":
+    def on(self, device: torch.device) -> LatentPlan:
         if device == self.rows.device:
             return self
         moved = (self.rows.to(device), self.pattern.on(device), self.conditionals.on(device))

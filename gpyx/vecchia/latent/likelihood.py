@@ -97,7 +97,7 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
 
     def marginal(
         self, function_dist: MultivariateNormal, *params: Any, exposure: Any = None
-    ) -> "LaplaceMarginal":
+    ) -> LaplaceMarginal:
         return LaplaceMarginal(self, function_dist, exposure)
 
     def expected_log_prob(self, *args: Any, **kwargs: Any) -> NoReturn:

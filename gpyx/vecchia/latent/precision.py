@@ -31,7 +31,7 @@ class Factor(Protocol):
     def solve(self, columns: Tensor) -> Tensor:
         """inv(P) @ columns."""
 
-    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
+    def triangle(self) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         """V with P = V.T V, and a sequence of its rows in which each refers only to earlier ones."""
 
     @property
@@ -64,7 +64,7 @@ class NestedFactor:
             self._pattern, self._factor, sparse.solve_transposed(self._pattern, self._factor, columns)
         )
 
-    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
+    def triangle(self) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         return to_scipy(self._pattern, self._factor, len(self._factor)), self._pattern.order.numpy()
 
     @cached_property
@@ -89,7 +89,7 @@ class DenseFactor:
     def solve(self, columns: Tensor) -> Tensor:
         return torch.cholesky_solve(columns, self._lower)
 
-    def triangle(self) -> "tuple[scipy.sparse.csr_array, np.ndarray]":
+    def triangle(self) -> tuple[scipy.sparse.csr_array, np.ndarray]:
         # Each predictive variance walks the triangle, so it should be sparse.
         return _filled_factor(*self._parts).triangle()
 

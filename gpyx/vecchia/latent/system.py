@@ -21,7 +21,7 @@ class LatentPrior:
         self._nugget: Tensor | None = None
         self._fixed: Tensor | None = None
 
-    def given_noise(self, noise: Tensor) -> "LatentSystem":
+    def given_noise(self, noise: Tensor) -> LatentSystem:
         noise = noise.double()
         noise = noise.clamp_min(1e-12 * noise.detach().median() + 1e-150)
         conditionals = self._conditionals(noise / self._scale) if self._fixed is None else self._fixed

@@ -47,13 +47,13 @@ def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) 
     return torch.from_numpy(result).to(columns)
 
 
-def inverse_diagonal(lower: "scipy.sparse.csr_array", targets: np.ndarray) -> np.ndarray:
+def inverse_diagonal(lower: scipy.sparse.csr_array, targets: np.ndarray) -> np.ndarray:
     """Some of the diagonal of inv(lower.T @ lower). Cost: O(entries) each, so for small factors only."""
     units = np.equal.outer(np.arange(lower.shape[0]), targets).astype(float)
     return np.square(scipy.sparse.linalg.spsolve_triangular(lower.T, units, lower=False)).sum(0)
 
 
-def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> "scipy.sparse.csr_array":
+def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> scipy.sparse.csr_array:
     """W in float64, for a pattern on the host."""
     is_entry = pattern.is_entry.numpy()
     starts = np.concatenate([[0], pattern.lengths.numpy().cumsum()]).astype(np.int32)
