@@ -1,36 +1,36 @@
 """Scalable Gaussian processes for GPyTorch: Vecchia, FIC and the relevance vector machine."""
 
-from gpyx.core.distributed import sharded
-from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.bayes.conjugate_gp import ConjugateGP
+from gpyx.bayes.draws import PosteriorDraws
+from gpyx.bayes.sampling import sample_posterior
+from gpyx.bridge.means import BasisMean
+from gpyx.bridge.mixin import PredictionMixin
+from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
+from gpyx.bridge.output_mean import MultiOutputMean
 from gpyx.fic.active_set import select_active_set
 from gpyx.fic.kernel import FICKernel
+from gpyx.fitting.fit import FitResult, fit
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.kernels.general_matern import GeneralMaternKernel
 from gpyx.kernels.lonlat import LonLatKernel
-from gpyx.means import BasisMean
-from gpyx.mlls import ProfiledMarginalLogLikelihood
-from gpyx.models.conjugate_gp import ConjugateGP
-from gpyx.models.draws import PosteriorDraws
+from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.models.fic_gp import FICGP
-from gpyx.models.fitting import FitResult, fit
-from gpyx.models.mixin import PredictionMixin
 from gpyx.models.multi_output_gp import MultiOutputGP
-from gpyx.models.output_mean import MultiOutputMean
-from gpyx.models.prediction import Prediction
 from gpyx.models.rvm import RVM
-from gpyx.models.sampling import sample_posterior
-from gpyx.models.scores import scores
 from gpyx.models.vecchia_gp import VecchiaGP
+from gpyx.observations.likelihood import LaplaceLikelihood
+from gpyx.parallel.ranks import sharded
+from gpyx.results.prediction import Prediction
+from gpyx.results.scores import scores
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
 from gpyx.rvm.likelihood import RVMLikelihood
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.solvers import ReestimationSolver, SequentialSolver
+from gpyx.vecchia.factor.operator import VecchiaLinearOperator
+from gpyx.vecchia.graph.points import maximin_order, ordered_neighbors
 from gpyx.vecchia.kernel import VecchiaKernel
-from gpyx.vecchia.latent.likelihood import LaplaceLikelihood
 from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
-from gpyx.vecchia.operator import VecchiaLinearOperator
-from gpyx.vecchia.search import maximin_order, ordered_neighbors
 
 __all__ = [
     "ARDPrior",

@@ -10,11 +10,11 @@ from matplotlib.axes import Axes
 from sklearn.calibration import calibration_curve
 from torch import Tensor
 
-from gpyx.core.families import Bernoulli
+from gpyx.data import as_vector, new_inputs
 from gpyx.models.base import ReadyModel
-from gpyx.models.data import as_vector, new_inputs
-from gpyx.models.prediction import as_prediction
-from gpyx.models.scores import known_targets
+from gpyx.observations.families import Bernoulli
+from gpyx.results.prediction import as_prediction
+from gpyx.results.scores import known_targets
 
 __all__ = ["band", "calibration", "maps"]
 

@@ -16,10 +16,10 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from gpyx.data import as_inputs
+from gpyx.fitting.fit import fit
 from gpyx.models.base import ReadyModel
-from gpyx.models.data import as_inputs
 from gpyx.models.fic_gp import FICGP
-from gpyx.models.fitting import fit
 from gpyx.models.rvm import RVM
 from gpyx.models.vecchia_gp import VecchiaGP
 

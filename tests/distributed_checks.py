@@ -17,7 +17,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import distributed
 
 import gpyx
-from gpyx.core.distributed import current_ranks
+from gpyx.parallel.ranks import current_ranks
 from tests.isolated import run_checks
 from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave
 
@@ -123,7 +123,7 @@ def other_algebra(name):
 
 def half_of_the_memory(name):
     sizes = []
-    for context in gpyx.core.distributed.unsharded, gpyx.sharded:
+    for context in gpyx.parallel.ranks.unsharded, gpyx.sharded:
         model = StockGP(
             *wave(4000), {"vecchia": gpyx.VecchiaKernel(matern(), 20)}.get(name) or METHODS[name]()
         )

@@ -11,7 +11,7 @@ import pytest
 import gpyx
 
 LOOP = """
-from gpyx.core.compiler import compiled, inlined
+from gpyx.parallel.compiler import compiled, inlined
 from gpyx.middle import evaluate_profile
 
 profile = inlined(evaluate_profile)
@@ -27,8 +27,8 @@ SCRIPT = "from gpyx.loop import value; print(value(), sum(value.stats.cache_hits
 def package(tmp_path):
     """The compiler's module, a loop, and a helper that the loop reaches through a third module."""
     root = tmp_path / "gpyx"
-    (root / "core").mkdir(parents=True)
-    shutil.copy(Path(gpyx.__file__).parent / "core" / "compiler.py", root / "core")
+    (root / "parallel").mkdir(parents=True)
+    shutil.copy(Path(gpyx.__file__).parent / "parallel" / "compiler.py", root / "parallel")
     (root / "__init__.py").touch()
     (root / "loop.py").write_text(LOOP)
     (root / "middle.py").write_text("from gpyx.helper import evaluate_profile")

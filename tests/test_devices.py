@@ -10,8 +10,8 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, RQKernel, ScaleKernel
 
 import gpyx
-from gpyx.core import cross
-from gpyx.vecchia.portable import pairs
+from gpyx.kernels import cross
+from gpyx.vecchia.backends.torch import pairs
 from tests.conftest import NEEDS_GPU
 from tests.simulated_gpu import GPU, simulated_gpu
 from tests.support import StockGP, assert_near, log_likelihood, wave

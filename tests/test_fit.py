@@ -6,9 +6,9 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy.optimize import minimize
 
 import gpyx
-from gpyx.models import lbfgs
-from gpyx.models.lbfgs import Curvature, Point
-from gpyx.models.parameters import ParameterVector
+from gpyx.fitting import lbfgs
+from gpyx.fitting.lbfgs import Curvature, Point
+from gpyx.fitting.parameters import ParameterVector
 from tests.support import StockGP, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import matern
 
@@ -74,7 +74,7 @@ def test_the_progress_bar_appears_on_request_only(capsys):
 def test_minibatches_spare_a_stock_model_passes_over_the_data(monkeypatch):
     passes, values = [], []
     for sizes in (), (200,):
-        monkeypatch.setattr(gpyx.models.fitting, "MINIBATCH_SIZES", sizes)
+        monkeypatch.setattr(gpyx.fitting.fit, "MINIBATCH_SIZES", sizes)
         model = StockGP(*wave(4000), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 8), noise=1.0)
         passes.append(calls := [])
         monkeypatch.setattr(model.covar_module, "add_noise", counted(model.covar_module.add_noise, calls))

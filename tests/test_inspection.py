@@ -12,9 +12,9 @@ from scipy import integrate, stats
 
 import gpyx
 import gpyx.plot
-from gpyx.core.families import Poisson
-from gpyx.models.conjugate_gp import StudentPrediction
-from gpyx.models.prediction import ResponsePrediction
+from gpyx.bayes.conjugate_gp import StudentPrediction
+from gpyx.observations.families import Poisson
+from gpyx.results.prediction import ResponsePrediction
 from tests.support import StockGP, assert_near, wave
 
 X, Y = wave(120)

@@ -8,9 +8,9 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.core.checks import MAX_DENSE_ENTRIES, checked_count, require_choice, require_finite, require_small
-from gpyx.core.cross import cross_kernel
-from gpyx.core.structure import metric_coordinates
+from gpyx.guards.checks import MAX_DENSE_ENTRIES, checked_count, require_choice, require_finite, require_small
+from gpyx.kernels.cross import cross_kernel
+from gpyx.kernels.tree import metric_coordinates
 
 GREEDY_RULES = ("sgma", "entropy", "likelihood")
 RULES = ("random", "kmeans", *GREEDY_RULES)

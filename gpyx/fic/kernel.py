@@ -9,12 +9,12 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import require_choice, require_finite, require_small
-from gpyx.core.structure import select_active_dims
-from gpyx.core.wrapper import ApproximationKernel
+from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
-from gpyx.fic.prediction import FICPosterior, FICPredictionStrategy
+from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
 from gpyx.fic.process import Prior, Weights
+from gpyx.guards.checks import require_choice, require_finite, require_small
+from gpyx.kernels.tree import select_active_dims
 
 APPROXIMATIONS = ("fic", "sr", "variational")
 
@@ -35,6 +35,7 @@ class FICKernel(ApproximationKernel):
         active_dims: The columns to read, of the inputs and of inducing points that have them all.
     """
 
+    defining_options = ("approximation",)
     inducing_points: Tensor
 
     def __init__(

@@ -10,10 +10,10 @@ from linear_operator import LinearOperator
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import require_small
-from gpyx.core.distributed import current_ranks
-from gpyx.core.low_rank_operator import FICLinearOperator
 from gpyx.fic.process import Prior
+from gpyx.guards.checks import require_small
+from gpyx.linalg.low_rank_operator import FICLinearOperator
+from gpyx.parallel.ranks import current_ranks
 
 
 @dataclass(frozen=True)

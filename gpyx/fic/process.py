@@ -13,17 +13,17 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from gpyx.core.checks import require_small
-from gpyx.core.cross import cross_covariance, cross_kernel, row_chunks
-from gpyx.core.distributed import Ranks
-from gpyx.core.low_rank import (
+from gpyx.fic.statistics import Statistics, row_statistics
+from gpyx.guards.checks import require_small
+from gpyx.kernels.cross import cross_covariance, cross_kernel, row_chunks
+from gpyx.linalg.low_rank import (
     capacitance_from_sum,
     inv_gram_logdet_from_sums,
     jittered_cholesky,
     lower_inverse,
 )
-from gpyx.core.triangular import lower_product
-from gpyx.fic.statistics import Statistics, row_statistics
+from gpyx.linalg.triangular import lower_product
+from gpyx.parallel.ranks import Ranks
 
 NOISE_FLOOR = 1e-12
 """The least noise, relative to the kernel's variance. Below it, the rounding of w would decide the result."""
@@ -146,7 +146,7 @@ class Weights:
     def updated(self, x: Tensor, noise: Tensor, columns: Tensor) -> Weights:
         """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
         added = self.prior.statistics(x, noise, columns)
-        return Weights(self.prior, Statistics(*map(torch.add, self.statistics, added)))
+        return Weights(self.prior, Statistics(*(a + b for a, b in zip(self.statistics, added, strict=True))))
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:

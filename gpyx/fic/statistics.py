@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpyx.core.adjoints import first_order
-from gpyx.core.cross import Block, CrossKernel, Totals
-from gpyx.core.distributed import current_ranks
-from gpyx.core.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
+from gpyx.guards.adjoints import first_order
+from gpyx.kernels.cross import Block, CrossKernel, Totals
+from gpyx.linalg.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
+from gpyx.parallel.ranks import current_ranks
 
 MAX_KEPT_FEATURES = 3 * 2**23
 """The entries of v, over all ranks, that the backward pass need not compute again: 192 MiB."""

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn import Parameter
 
-from gpyx.core.structure import MappedKernel
+from gpyx.kernels.tree import MappedKernel
 
 
 class AnisotropicKernel(MappedKernel):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions.transforms import CorrCholeskyTransform
 from torch.nn import Parameter
 
-from gpyx.core.structure import OutputKernel
+from gpyx.kernels.tree import OutputKernel
 
 
 class CoregionalizationKernel(OutputKernel):

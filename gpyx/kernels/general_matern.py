@@ -16,7 +16,7 @@ from gpytorch.priors import Prior
 from torch import Tensor
 from torch.nn import Parameter
 
-from gpyx.core.adjoints import first_order
+from gpyx.guards.adjoints import first_order
 
 MIN_SMOOTHNESS, MAX_SMOOTHNESS = 0.05, 30.0
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gpyx.core.structure import MappedKernel
+from gpyx.kernels.tree import MappedKernel
 
 
 class LonLatKernel(MappedKernel):

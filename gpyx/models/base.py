@@ -14,19 +14,19 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator, RootLinearOperator
 from torch import Tensor
 
-from gpyx.core.low_rank import singular_root
-from gpyx.core.strategy import PredictionStrategy
-from gpyx.core.wrapper import ApproximationKernel
-from gpyx.means import BasisMean
-from gpyx.models.data import TrainingData, as_vector, new_inputs
-from gpyx.models.fitting import FitResult, Optimizer, find_standard_errors
-from gpyx.models.lbfgs import Curvature
+from gpyx.bridge.means import BasisMean
+from gpyx.bridge.mixin import PredictionMixin
+from gpyx.bridge.strategy import PredictionStrategy
+from gpyx.bridge.wrapper import ApproximationKernel
+from gpyx.data import TrainingData, as_vector, new_inputs
+from gpyx.fitting.fit import FitResult, Optimizer, find_standard_errors
+from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
+from gpyx.linalg.low_rank import singular_root
 from gpyx.models.memo import Memo
-from gpyx.models.mixin import PredictionMixin
-from gpyx.models.parameters import ParameterVector
-from gpyx.models.prediction import Prediction
-from gpyx.models.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
 from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
+from gpyx.results.prediction import Prediction
 
 WARM_START_TOLERANCE = 0.5
 """In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""

@@ -10,15 +10,15 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 
-from gpyx.core.checks import require_choice
+from gpyx.data import TrainingData, new_inputs, training_data
 from gpyx.fic.active_set import GREEDY_RULES, RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
+from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.starting_values import column_spreads, least_squares_residuals
+from gpyx.guards.checks import require_choice
 from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
-from gpyx.models.data import TrainingData, new_inputs, training_data
-from gpyx.models.fitting import FitResult, Optimizer
-from gpyx.models.lbfgs import Curvature
-from gpyx.models.parameters import ParameterVector
-from gpyx.models.starting_values import column_spreads, least_squares_residuals
 
 MAX_SELECTIONS = 3
 """The most times that `fit` chooses the active set anew."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpyx.core.inference import lasting_tensors
+from gpyx.guards.inference_mode import lasting_tensors
 
 
 class Memo:

@@ -11,31 +11,17 @@ from gpytorch.kernels import AdditiveKernel, Kernel
 from gpytorch.likelihoods import HadamardGaussianLikelihood
 from torch import Tensor
 
-from gpyx.core.checks import require_finite
-from gpyx.core.structure import output_indices
+from gpyx.bridge.means import BasisMean
+from gpyx.bridge.output_mean import MultiOutputMean
+from gpyx.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
+from gpyx.fitting.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
+from gpyx.guards.checks import require_finite
 from gpyx.kernels.coregionalization import CoregionalizationKernel
-from gpyx.means import BasisMean
+from gpyx.kernels.tree import output_indices
 from gpyx.models.base import ReadyModel, checked_variances, default_kernel, is_true
-from gpyx.models.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
-from gpyx.models.output_mean import MultiOutputMean
-from gpyx.models.prediction import Prediction
-from gpyx.models.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
 from gpyx.models.vecchia_gp import vecchia_kernel
-
-
-class MultiOutputPrediction(Prediction):
-    """A joint prediction of q outputs at t places. Where a `Prediction` has an axis t, this has `(t, q)`."""
-
-    def __init__(self, by_row: Prediction, num_outputs: int) -> None:
-        self._by_row = by_row
-        self.mean = by_row.mean.view(-1, num_outputs)
-
-    @property
-    def variance(self) -> Tensor:
-        return self._by_row.variance.view_as(self.mean)
-
-    def sample(self, n: int = 1) -> Tensor:
-        return self._by_row.sample(n).reshape(n, *self.mean.shape)
+from gpyx.results.kinds import MultiOutputPrediction
+from gpyx.results.prediction import Prediction
 
 
 class MultiOutputGP(ReadyModel):

@@ -1,7 +1,7 @@
 """The ready-made relevance vector machine."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,51 +13,26 @@ from gpytorch.means import ConstantMean
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import require_choice
-from gpyx.core.families import Bernoulli
+from gpyx.data import encode_labels, new_inputs, training_data
+from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.parameters import frozen
+from gpyx.fitting.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.guards.checks import require_choice
 from gpyx.models.base import ReadyModel
-from gpyx.models.data import encode_labels, new_inputs, training_data
-from gpyx.models.fitting import FitResult, Optimizer
-from gpyx.models.parameters import frozen
-from gpyx.models.prediction import Prediction
-from gpyx.models.rvm_fitting import Limits, Recipe
-from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
 from gpyx.models.summary import Estimate, Summary, estimates
+from gpyx.results.kinds import ClassPrediction
+from gpyx.results.prediction import Prediction
 from gpyx.rvm.classifier import ClassPosterior, class_posterior
-from gpyx.rvm.design import MAX_ENTRIES
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
 from gpyx.rvm.likelihood import RVMLikelihood
 from gpyx.rvm.posterior import WeightPosterior
 from gpyx.rvm.prior import ARDPrior
-from gpyx.rvm.problems import Observations
+from gpyx.rvm.recipe import Limits, Recipe
+from gpyx.rvm.search.design import MAX_ENTRIES
+from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.solvers import noise_bounds, require_positive
 
 DEFAULT_MAX_VECTORS = 500
-
-
-@dataclass(frozen=True)
-class ClassPrediction:
-    """Class probabilities, averaged over the uncertainty of the weights.
-
-    Attributes:
-        mean: `(t,)`, the probability of the second class; or `(t, classes)` for `"categorical"`.
-    """
-
-    mean: Tensor
-
-    @property
-    def family(self) -> Bernoulli | None:
-        return Bernoulli() if self.mean.dim() == 1 else None
-
-    @property
-    def variance(self) -> Tensor:
-        """That of the indicator of each class."""
-        return self.mean * (1 - self.mean)
-
-    def sample(self, n: int = 1) -> Tensor:
-        """Positions in `classes`, `(n, t)`, drawn independently for each row."""
-        table = self.mean if self.mean.dim() == 2 else torch.stack([1 - self.mean, self.mean], -1)
-        return torch.multinomial(table, n, replacement=True).mT
 
 
 class RVM(ReadyModel):

@@ -11,8 +11,8 @@ from gpytorch.means import Mean
 from torch import Tensor
 from torch.nn import Module
 
-from gpyx.core.structure import MappedKernel
-from gpyx.models.parameters import constrained_value
+from gpyx.fitting.parameters import constrained_value
+from gpyx.kernels.tree import MappedKernel
 from gpyx.rvm.prior import ARDPrior
 
 _WRAPPERS = {"covar_module", "base_kernel", "likelihood", "noise_covar"}

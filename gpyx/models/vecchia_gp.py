@@ -8,16 +8,16 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.core.checks import require_choice
-from gpyx.core.families import SHAPED_FAMILIES
-from gpyx.core.structure import metric_coordinates
+from gpyx.data import TrainingData, as_vector, encode_labels, training_data
+from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.guards.checks import require_choice
+from gpyx.kernels.tree import metric_coordinates
 from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
-from gpyx.models.data import TrainingData, as_vector, encode_labels, training_data
-from gpyx.models.fitting import FitResult, Optimizer
-from gpyx.models.prediction import ResponsePrediction
-from gpyx.models.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.observations.families import SHAPED_FAMILIES
+from gpyx.observations.likelihood import FAMILIES, LaplaceLikelihood
+from gpyx.results.prediction import ResponsePrediction
 from gpyx.vecchia.kernel import VecchiaKernel
-from gpyx.vecchia.latent.likelihood import FAMILIES, LaplaceLikelihood
 
 _NUM_PATCHES = 32
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from gpyx.core.cross import row_chunks
-from gpyx.core.distributed import unsharded
-from gpyx.core.families import Bernoulli
-from gpyx.core.low_rank import identity_like
+from gpyx.kernels.cross import row_chunks
+from gpyx.linalg.low_rank import identity_like
+from gpyx.observations.families import Bernoulli
+from gpyx.parallel.ranks import unsharded
 from gpyx.rvm.kernel import RVMKernel
 from gpyx.rvm.novelty import Novelty
 from gpyx.rvm.posterior import remote_variance
-from gpyx.rvm.problems import Observations, latent_values
+from gpyx.rvm.search.problems import Observations, latent_values
 
 NUM_NODES = 512
 """Quasi-random points for the average of a softmax, which is then within about 0.01."""

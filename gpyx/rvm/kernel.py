@@ -13,20 +13,20 @@ from gpytorch.kernels import Kernel, LinearKernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import require_choice, require_finite, require_small
-from gpyx.core.cross import cross_covariance
-from gpyx.core.distributed import Ranks, current_ranks
-from gpyx.core.low_rank import inv_gram_logdet_from_sums, row_sums
-from gpyx.core.low_rank_operator import FICLinearOperator
-from gpyx.core.sharded_operator import Recipe, ShardedLinearOperator
-from gpyx.core.structure import select_active_dims
-from gpyx.core.wrapper import ApproximationKernel
-from gpyx.rvm.design import MAX_ENTRIES, Design
+from gpyx.bridge.wrapper import ApproximationKernel
+from gpyx.guards.checks import require_choice, require_finite, require_small
+from gpyx.kernels.cross import cross_covariance
+from gpyx.kernels.tree import select_active_dims
+from gpyx.linalg.low_rank import inv_gram_logdet_from_sums, row_sums
+from gpyx.linalg.low_rank_operator import FICLinearOperator
+from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
+from gpyx.parallel.ranks import Ranks, current_ranks
 from gpyx.rvm.novelty import Novelty
 from gpyx.rvm.posterior import WeightPosterior, regression_posterior
 from gpyx.rvm.prior import ARDPrior
-from gpyx.rvm.problems import Observations
-from gpyx.rvm.pruning import revise
+from gpyx.rvm.search.design import MAX_ENTRIES, Design
+from gpyx.rvm.search.problems import Observations
+from gpyx.rvm.search.pruning import revise
 
 MAX_INITIAL_VECTORS = 512
 """With more centres than this, a fixed random subset starts active, so no step needs an n x n matrix."""
@@ -50,6 +50,7 @@ class RVMKernel(ApproximationKernel):
             some that would raise it. None leaves the mask alone.
     """
 
+    defining_options = ("bias",)
     centers: Tensor
 
     def __init__(

@@ -10,8 +10,8 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.core.cross import row_chunks
-from gpyx.core.structure import metric_coordinates
+from gpyx.kernels.cross import row_chunks
+from gpyx.kernels.tree import metric_coordinates
 
 
 class Novelty:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gpyx.core.cross import row_chunks
-from gpyx.core.low_rank import identity_like, jittered_cholesky
-from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.kernels.cross import row_chunks
+from gpyx.linalg.low_rank import identity_like, jittered_cholesky
+from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.rvm.novelty import Novelty
-from gpyx.rvm.problems import least_noise
+from gpyx.rvm.search.problems import least_noise
 
 
 @dataclass(frozen=True)

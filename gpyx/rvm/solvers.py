@@ -8,14 +8,14 @@ from gpytorch.likelihoods import GaussianLikelihood, Likelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.core.checks import checked_count, require_finite
-from gpyx.core.strategy import noise_variances
-from gpyx.rvm.design import MAX_ENTRIES
-from gpyx.rvm.evidence import ActiveSet
+from gpyx.bridge.strategy import noise_variances
+from gpyx.guards.checks import checked_count, require_finite
 from gpyx.rvm.kernel import RVMKernel, shuffled
-from gpyx.rvm.problems import Observations
-from gpyx.rvm.reestimation import reestimate
-from gpyx.rvm.sequential import STATIONARY, Search
+from gpyx.rvm.search.design import MAX_ENTRIES
+from gpyx.rvm.search.evidence import ActiveSet
+from gpyx.rvm.search.problems import Observations
+from gpyx.rvm.search.reestimation import reestimate
+from gpyx.rvm.search.sequential import STATIONARY, Search
 
 
 @dataclass(frozen=True)

@@ -11,23 +11,23 @@ from gpytorch.likelihoods import Likelihood
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.core.checks import checked_count, require_choice
-from gpyx.core.distributed import Ranks, current_ranks
-from gpyx.core.sharded_operator import Recipe, ShardedLinearOperator
-from gpyx.core.strategy import Posterior, PredictionStrategy
-from gpyx.core.wrapper import ApproximationKernel
-from gpyx.vecchia.batch import Batch, Member
-from gpyx.vecchia.conditionals import conditional_weights, rescaled
-from gpyx.vecchia.graphs import GraphRule
+from gpyx.bridge.strategy import Posterior, PredictionStrategy
+from gpyx.bridge.wrapper import ApproximationKernel
+from gpyx.guards.checks import checked_count, require_choice
+from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
+from gpyx.observations.likelihood import LaplaceLikelihood, LaplaceStrategy
+from gpyx.parallel.ranks import Ranks, current_ranks
+from gpyx.vecchia.factor.batch import Batch, Problem
+from gpyx.vecchia.factor.conditionals import conditional_weights, rescaled
+from gpyx.vecchia.factor.operator import VecchiaLinearOperator
+from gpyx.vecchia.factor.shards import ShardCache, sharded_inv_gram_logdet
+from gpyx.vecchia.graph.plan import Plan, PlanCache
+from gpyx.vecchia.graph.rules import GraphRule
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
-from gpyx.vecchia.latent.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
-from gpyx.vecchia.latent.posterior import LatentPosterior
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
-from gpyx.vecchia.operator import VecchiaLinearOperator
-from gpyx.vecchia.plan import Plan, PlanCache
-from gpyx.vecchia.posterior import ResponsePosterior, VecchiaStrategy
-from gpyx.vecchia.shards import ShardCache, sharded_inv_gram_logdet
+from gpyx.vecchia.predict.latent import LatentPosterior
+from gpyx.vecchia.predict.posterior import ResponsePosterior, VecchiaStrategy
 
 VARIANTS = ("response", "latent", "sgv")
 PREDICTIONS = ("nearest", "latent", "sgv", "response_first")
@@ -64,6 +64,8 @@ class VecchiaKernel(ApproximationKernel):
         **neighbor_options: `max_block_size` for `"grouped"`; `num_levels`, `num_splits` and `num_knots` for
             `"mra"`; `num_cells` for `"mesh"`. See `GraphRule`.
     """
+
+    defining_options = ("variant",)
 
     def __init__(
         self,
@@ -154,11 +156,11 @@ class VecchiaKernel(ApproximationKernel):
             covariance if covariance.batch_shape == batch.shape else covariance.expand(*batch.shape, -1, -1)
         )
 
-    def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        return self.posterior(Batch(self.base_kernel, x, noise, scale), columns, self.variant)
-
-    def posterior(self, batch: Batch, columns: Tensor, variant: str) -> Posterior:
-        """`condition`, for a model that was trained as this variant."""
+    def condition(
+        self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
+    ) -> Posterior:
+        batch = Batch(self.base_kernel, x, noise, scale)
+        variant = self.variant if is_gaussian else self._latent_variant(x)
         kind, count = self.prediction or variant, self.num_prediction_neighbors
         # In gaps SGV's own posterior can have a hundred times the prior's variance, so it is no default.
         if self.prediction is None and variant == "sgv":
@@ -181,7 +183,18 @@ class VecchiaKernel(ApproximationKernel):
         kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else VecchiaStrategy
         return kind(train_inputs, train_prior_dist, train_labels, likelihood)
 
-    def latent_priors(self, batch: Batch, variant: str) -> list[LatentPrior]:
+    def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: tuple[int, ...]) -> list[LatentPrior]:
+        """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
+        batch = Batch(self.base_kernel, x, x.new_ones(*batch_shape, x.shape[-2]), scale)
+        return self._priors_under(batch, self._latent_variant(x))
+
+    def _latent_variant(self, x: Tensor) -> str:
+        """With few rows the fill-in costs little, and the latent variant needs far fewer Newton steps."""
+        if self.variant != "response":
+            return self.variant
+        return "latent" if x.shape[-2] <= 800 else "sgv"
+
+    def _priors_under(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
         if self.training and current_ranks() is not None:
             raise ValueError(
@@ -201,7 +214,7 @@ class VecchiaKernel(ApproximationKernel):
         return priors
 
     def _systems(self, batch: Batch, variant: str) -> list[LatentSystem]:
-        pairs = zip(self.latent_priors(batch, variant), batch, strict=True)
+        pairs = zip(self._priors_under(batch, variant), batch, strict=True)
         return [prior.given_noise(member.noise[prior.plan.rows]) for prior, member in pairs]
 
     def _plans_of(self, batch: Batch) -> list[Plan]:
@@ -228,7 +241,7 @@ class VecchiaKernel(ApproximationKernel):
         return self.base_kernel(x1, x2).to_dense()
 
 
-def _response_weights(member: Member, plan: Plan) -> Tensor:
+def _response_weights(member: Problem, plan: Plan) -> Tensor:
     kernel, x, noise, scale = member
     weights = conditional_weights(
         kernel, x.index_select(0, plan.rows), (noise / scale)[plan.rows], plan.pattern

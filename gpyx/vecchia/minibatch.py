@@ -10,17 +10,17 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.core.checks import as_index, require_finite
-from gpyx.core.deferred import DeferredLinearOperator
-from gpyx.core.strategy import noise_variances
-from gpyx.means import find_basis_mean
-from gpyx.mlls import profiled_log_prob
-from gpyx.vecchia.backends import has_compiled_blocks
-from gpyx.vecchia.batch import Batch
-from gpyx.vecchia.conditionals import conditional_weights
+from gpyx.bridge.deferred import DeferredLinearOperator
+from gpyx.bridge.means import find_basis_mean
+from gpyx.bridge.mlls import profiled_log_prob
+from gpyx.bridge.strategy import noise_variances
+from gpyx.guards.checks import as_index, require_finite
+from gpyx.vecchia.backends.choice import has_compiled_blocks
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.factor.batch import Batch
+from gpyx.vecchia.factor.conditionals import conditional_weights
+from gpyx.vecchia.graph.plan import Plan
 from gpyx.vecchia.kernel import VecchiaKernel
-from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.plan import Plan
 
 ROWS_PER_PASS = 2**16
 """The most rows that a refresh sends through the model at once, besides the extreme ones."""

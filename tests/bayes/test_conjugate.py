@@ -8,8 +8,8 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 from scipy import integrate, stats
 
 import gpyx
-from gpyx.models.prediction import normal_crps
-from gpyx.vecchia.search import PointSet
+from gpyx.results.prediction import normal_crps
+from gpyx.vecchia.graph.points import PointSet
 from tests.support import assert_near, load_reference, wave
 
 

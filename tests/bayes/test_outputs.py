@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpyx
-from gpyx.vecchia.covariance import MemberKernel
-from gpyx.vecchia.outputs import OutputPointSet, with_outputs
-from gpyx.vecchia.search import PointSet
+from gpyx.vecchia.factor.covariance import MemberKernel
+from gpyx.vecchia.graph.outputs import OutputPointSet, with_outputs
+from gpyx.vecchia.graph.points import PointSet
 from tests.support import LargestTensor, StockGP, assert_near
 
 
@@ -94,7 +94,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_all_neighbours_give_the_exact_gp(name, device, monkeypatch):
-    monkeypatch.setattr(gpyx.vecchia.posterior, "MAX_EXACT_ROWS", 0)
+    monkeypatch.setattr(gpyx.vecchia.predict.posterior, "MAX_EXACT_ROWS", 0)
     x, y, new_x = (part.to(device) for part in (rows([25, 10]), torch.randn(35).double(), rows([3, 3])))
     kernel, results = KERNELS[name](), []
     for covar_module in kernel, gpyx.VecchiaKernel(kernel, 34):

@@ -16,7 +16,7 @@ from linear_operator.operators import DiagLinearOperator
 from scipy import stats
 
 import gpyx
-from gpyx.models.posterior_density import PosteriorDensity
+from gpyx.bayes.posterior_density import PosteriorDensity
 from tests.support import StockGP, assert_near, wave
 
 SHORT = {"num_draws": 8, "num_warmup": 8}

@@ -3,9 +3,9 @@ import torch
 from gpytorch import kernels
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 
-from gpyx.core import cross
-from gpyx.core.cross import cross_covariance, cross_kernel
+from gpyx.kernels import cross
 from gpyx.kernels.anisotropic import AnisotropicKernel
+from gpyx.kernels.cross import cross_covariance, cross_kernel
 from tests.support import assert_near
 
 PAIR = torch.Size([2])

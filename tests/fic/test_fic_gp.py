@@ -9,9 +9,9 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from gpyx.fic.active_set import RULES
+from gpyx.fitting.fit import Optimizer, fit
 from gpyx.kernels.lonlat import LonLatKernel
 from gpyx.models.fic_gp import FICGP
-from gpyx.models.fitting import Optimizer, fit
 from tests.fic import dense
 from tests.support import assert_near, wave
 

@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from linear_operator.utils.warnings import NumericalWarning
 
-from gpyx.core import cross
-from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.bridge.means import BasisMean
+from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.fic import statistics
 from gpyx.fic.kernel import APPROXIMATIONS, FICKernel
-from gpyx.means import BasisMean
-from gpyx.mlls import ProfiledMarginalLogLikelihood
+from gpyx.kernels import cross
+from gpyx.linalg.low_rank_operator import FICLinearOperator
 from tests.fic import dense
 from tests.fic.dense import assert_same_with_gradients, matern, small_model
 from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave

@@ -6,8 +6,8 @@ from linear_operator import settings
 from linear_operator.operators import DiagLinearOperator
 from linear_operator.test import linear_operator_test_case
 
-from gpyx.core.low_rank import inv_gram_logdet, jittered_cholesky
-from gpyx.core.low_rank_operator import FICLinearOperator
+from gpyx.linalg.low_rank import inv_gram_logdet, jittered_cholesky
+from gpyx.linalg.low_rank_operator import FICLinearOperator
 from tests.support import LargestTensor, assert_near
 
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 
-from gpyx.core import cross
 from gpyx.fic.kernel import APPROXIMATIONS, FICKernel
 from gpyx.fic.process import Prior
+from gpyx.kernels import cross
 from tests.fic import dense
 from tests.fic.dense import assert_same_with_gradients, matern, small_model
 from tests.support import LargestTensor, StockGP, assert_near, wave

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpyx.core import cross, triangular
-from gpyx.core.workers import share_chunks
+from gpyx.kernels import cross
+from gpyx.linalg import triangular
+from gpyx.parallel.threads import share_chunks
 from tests.fic.dense import small_model
 from tests.support import log_likelihood
 

@@ -3,11 +3,11 @@
 import pytest
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 
+from gpyx.bridge.means import BasisMean
+from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.fic.kernel import FICKernel
-from gpyx.means import BasisMean
-from gpyx.mlls import ProfiledMarginalLogLikelihood
+from gpyx.fitting.fit import fit
 from gpyx.models.fic_gp import FICGP
-from gpyx.models.fitting import fit
 from tests.support import StockGP, assert_near, load_reference, log_likelihood
 
 pytestmark = pytest.mark.parametrize("name", ["rbf", "matern52"])

@@ -4,7 +4,7 @@ from scipy.integrate import quad
 from scipy.special import expit
 from scipy.stats import norm
 
-from gpyx.core.families import Bernoulli
+from gpyx.observations.families import Bernoulli
 from tests.support import assert_near
 
 

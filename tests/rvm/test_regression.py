@@ -11,9 +11,9 @@ from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, RQKerne
 from sklearn.datasets import make_friedman1
 
 import gpyx
-from gpyx.models.fitting import Optimizer
-from gpyx.rvm.problems import Observations
-from gpyx.rvm.tuning import ProfiledEvidence
+from gpyx.fitting.fit import Optimizer
+from gpyx.rvm.search.problems import Observations
+from gpyx.rvm.search.tuning import ProfiledEvidence
 from tests.rvm.helpers import coverage, dense_design, dense_evidence, fitted, rbf, rms, sinc
 from tests.support import LargestTensor, assert_near, wave
 

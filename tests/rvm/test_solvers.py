@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from sklearn.datasets import make_friedman1
 
 import gpyx
-from gpyx.rvm.design import Sums
-from gpyx.rvm.growth import shrink
-from gpyx.rvm.problems import Observations
+from gpyx.rvm.search.design import Sums
+from gpyx.rvm.search.growth import shrink
+from gpyx.rvm.search.problems import Observations
 from tests.rvm.helpers import best_addition, dense_design, dense_evidence, rbf, rms, sinc, stock, train
 from tests.support import LargestTensor, StockGP, assert_near, load_reference, log_likelihood, wave
 

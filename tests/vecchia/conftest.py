@@ -1,6 +1,7 @@
 import pytest
 
-from gpyx.vecchia import backends, search
+from gpyx.vecchia.backends import choice as backends
+from gpyx.vecchia.graph import points as search
 
 
 @pytest.fixture(params=["portable", "compiled"])

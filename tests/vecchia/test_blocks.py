@@ -6,10 +6,10 @@ from gpytorch import kernels
 from linear_operator.utils.warnings import NumericalWarning
 
 import gpyx
-from gpyx.vecchia import conditionals, sparse
-from gpyx.vecchia.conditionals import conditional_weights
-from gpyx.vecchia.covariance import MemberKernel
-from gpyx.vecchia.pattern import Pattern
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.factor import conditionals, sparse
+from gpyx.vecchia.factor.conditionals import conditional_weights
+from gpyx.vecchia.factor.covariance import MemberKernel
 from tests.support import assert_near, wave
 from tests.vecchia.oracles import dense_factor, gradients, matern
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import gpyx
 from gpyx.fic.kernel import FICKernel
-from gpyx.vecchia import backends
-from gpyx.vecchia.graphs import Graph, GraphRule
-from gpyx.vecchia.search import PointSet
+from gpyx.vecchia.backends import choice as backends
+from gpyx.vecchia.graph.points import PointSet
+from gpyx.vecchia.graph.rules import Graph, GraphRule
 from tests.support import StockGP, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import (
     gradients,

@@ -72,7 +72,7 @@ def test_all_neighbors_give_the_exact_gp(n, m, backend):
 
 
 def test_blocks_of_all_rows_predict_as_the_exact_gp(backend, monkeypatch):
-    monkeypatch.setattr(gpyx.vecchia.posterior, "MAX_EXACT_ROWS", 0)
+    monkeypatch.setattr(gpyx.vecchia.predict.posterior, "MAX_EXACT_ROWS", 0)
     (x, y), new_x = wave(60), wave(7, seed=1)[0]
     actual, expected = (StockGP(x, y, k).eval()(new_x) for k in (gpyx.VecchiaKernel(matern(), 59), matern()))
     assert_near(actual.mean, expected.mean, 1e-7)

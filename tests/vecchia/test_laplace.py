@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import gpyx
-from gpyx.vecchia.batch import Batch
-from gpyx.vecchia.latent import laplace
+from gpyx.observations import laplace
+from gpyx.vecchia.factor.batch import Batch
 from tests.support import StockGP, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import gradients, matern, reference_kernel
 
@@ -35,7 +35,7 @@ def test_modes_and_likelihoods_match_gpvecchia(name, family, variant, backend):
     x, y, options = case["x"], case["y"].double(), {"ordering": case["order"], "neighbors": case["neighbors"]}
     if variant == "response_first":
         kernel = gpyx.VecchiaKernel(reference_kernel(case), **options)
-        (prior,) = kernel.latent_priors(Batch(kernel.base_kernel, x, y, y.new_ones(())), variant)
+        (prior,) = kernel._priors_under(Batch(kernel.base_kernel, x, y, y.new_ones(())), variant)
         problem = laplace.Problem(prior, likelihood.family, y[prior.plan.rows], mean(x), x[:, :0])
         with torch.no_grad():
             mode = mean(x)

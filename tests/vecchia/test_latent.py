@@ -6,13 +6,13 @@ from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 
 import gpyx
-from gpyx.vecchia.batch import Batch
-from gpyx.vecchia.conditionals import conditional_weights
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.factor.batch import Batch
+from gpyx.vecchia.factor.conditionals import conditional_weights
 from gpyx.vecchia.latent import fill_in
-from gpyx.vecchia.latent.posterior import LatentCovariance
-from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.regression import Link, Regression
-from gpyx.vecchia.regression import TestSets as Sets
+from gpyx.vecchia.predict.latent import LatentCovariance
+from gpyx.vecchia.predict.regression import Link, Regression
+from gpyx.vecchia.predict.regression import TestSets as Sets
 from tests.support import LargestTensor, StockGP, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import dense_factor, gradients, log_density, matern, reference_kernel
 
@@ -33,7 +33,7 @@ def gpvecchia_model(case, **options):
 def system_of(model, variant):
     (x,) = model.train_inputs
     batch = Batch(model.covar_module.base_kernel, x, model.likelihood.noise.expand(len(x)), x.new_ones(()))
-    (prior,) = model.covar_module.latent_priors(batch, variant)
+    (prior,) = model.covar_module._priors_under(batch, variant)
     return prior.given_noise(batch.noise[prior.plan.rows]), batch.kernels[0]
 
 

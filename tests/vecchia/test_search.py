@@ -4,8 +4,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gpyx
-from gpyx.vecchia.portable import search as brute_force
-from gpyx.vecchia.search import PointSet, central_rows
+from gpyx.vecchia.backends.torch import search as brute_force
+from gpyx.vecchia.graph.points import PointSet, central_rows
 from tests.support import load_reference
 
 

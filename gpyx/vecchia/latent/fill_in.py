@@ -14,10 +14,10 @@ from scipy import sparse
 from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
 
-from gpyx.core.checks import MAX_DENSE_ENTRIES
-from gpyx.core.indexing import principal_block
-from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.portable.sparse import to_scipy
+from gpyx.guards.checks import MAX_DENSE_ENTRIES
+from gpyx.linalg.indexing import principal_block
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.torch.sparse import to_scipy
 
 MAX_FACTOR_ENTRIES = MAX_DENSE_ENTRIES // 2
 """The most entries of the filled-in factor; SuperLU holds it twice, with indices."""

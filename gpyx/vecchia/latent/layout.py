@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gpyx.vecchia.backends import compiled, has_compiled_rows
-from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.plan import Plan
-from gpyx.vecchia.portable import latent as portable_latent
-from gpyx.vecchia.search import inverse_permutation
+from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.torch import latent as portable_latent
+from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.graph.points import inverse_permutation
 
 HOST = torch.device("cpu")
 

@@ -7,10 +7,10 @@ from linear_operator import LinearOperator
 from linear_operator.operators import CatLinearOperator
 from torch import Tensor
 
-from gpyx.vecchia import sparse
+from gpyx.vecchia.factor import sparse
+from gpyx.vecchia.factor.operator import Map, MapOperator, VecchiaLinearOperator
 from gpyx.vecchia.latent.layout import LatentPlan
 from gpyx.vecchia.latent.system import LatentSystem
-from gpyx.vecchia.operator import Map, MapOperator, VecchiaLinearOperator
 
 
 class LatentVecchiaLinearOperator(VecchiaLinearOperator):

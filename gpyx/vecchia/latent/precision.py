@@ -13,12 +13,12 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from gpyx.core.adjoints import first_order
-from gpyx.vecchia import sparse
-from gpyx.vecchia.backends import compiled, has_compiled_rows
+from gpyx.guards.adjoints import first_order
+from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.torch.sparse import to_scipy
+from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.latent.layout import HOST, LatentPlan
-from gpyx.vecchia.pattern import Pattern
-from gpyx.vecchia.portable.sparse import to_scipy
 
 MAX_DENSE_ROWS = 400
 

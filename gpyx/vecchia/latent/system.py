@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpyx.vecchia import sparse
-from gpyx.vecchia.conditionals import conditional_weights, latent_nugget, rescaled
-from gpyx.vecchia.covariance import MemberKernel
+from gpyx.vecchia.factor import sparse
+from gpyx.vecchia.factor.conditionals import conditional_weights, latent_nugget, rescaled
+from gpyx.vecchia.factor.covariance import MemberKernel
 from gpyx.vecchia.latent import precision
 from gpyx.vecchia.latent.layout import LatentPlan
 

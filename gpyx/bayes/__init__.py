@@ -1,0 +1,1 @@
+"""Posteriors over the hyperparameters: in closed form, and by NUTS."""

@@ -1,0 +1,114 @@
+"""The bridge from `ExactGP.__call__` in eval mode to a method's posterior."""
+
+from typing import Any, Protocol
+
+import torch
+from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
+from linear_operator import LinearOperator
+from linear_operator.operators import DiagLinearOperator
+from torch import Tensor
+
+from gpyx.bridge.deferred import DeferredLinearOperator
+from gpyx.guards.checks import require_finite
+from gpyx.guards.inference_mode import lasting_tensors
+
+
+class Posterior(Protocol):
+    """A zero-mean process conditioned on k columns of targets, which share one covariance."""
+
+    def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
+        """At `x`, `(*batch, t, d)`: the means, `(*batch, t, k)`, and the latent covariance."""
+
+
+class PredictionStrategy:
+    """Holds the training features, noise and residuals, and the posterior that the kernel makes of them."""
+
+    def __init__(
+        self,
+        train_inputs: list[Tensor],
+        train_prior_dist: MultivariateNormal,
+        train_labels: Tensor,
+        likelihood: Likelihood,
+        *,
+        detach: bool | None = None,
+    ) -> None:
+        self.train_prior_dist = train_prior_dist
+        self.train_shape = train_prior_dist.event_shape
+        self.num_train = self.train_shape.numel()
+        self.likelihood = likelihood
+        self._detach = settings.detach_test_caches.on() if detach is None else detach
+
+        # The prior's inputs have passed through any feature network; `train_inputs` have not.
+        prior = train_prior_dist.lazy_covariance_matrix.evaluate_kernel()
+        self._kernel = prior.kernel
+        residuals = (train_labels - train_prior_dist.mean).unsqueeze(-1)
+        require_finite(prior.x1, "the training inputs")
+        require_finite(residuals, "the targets (less the mean)", "Drop that row.")
+        noise = noise_variances(likelihood, train_prior_dist.mean, train_inputs)
+        data = (prior.x1, noise, prior.scale[..., 0, 0], residuals)
+        self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
+        self._posteriors: dict[tuple[torch.dtype, torch.device], Posterior] = {}
+
+    def append_columns(self, columns: Tensor) -> None:
+        """Have `predict` treat `columns`, `(*batch, n, k)`, as further targets."""
+        *rest, residuals = self._data
+        self._data = (*rest, torch.cat([residuals, columns.expand(*residuals.shape[:-1], -1)], -1))
+        self._posteriors.clear()
+
+    def predict(self, features: Tensor) -> tuple[Tensor, LinearOperator]:
+        """`Posterior.predict`, with the residuals as the first column."""
+        return self._posterior_for(features).predict(features)
+
+    @lasting_tensors()
+    def _posterior_for(self, features: Tensor) -> Any:
+        require_finite(features, "the test inputs")
+        # GPyTorch keeps the strategy when a model is cast or moved.
+        key = (features.dtype, features.device)
+        if key not in self._posteriors:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
+                data = (part.to(features, copy=part.is_inference()) for part in self._data)
+                self._posteriors = {key: self._condition(*data)}
+        return self._posteriors[key]
+
+    def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
+        return self._kernel.condition(x, noise, scale, columns)
+
+    def exact_prediction(
+        self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator
+    ) -> tuple[Tensor, LinearOperator]:
+        means, covariance = self.predict(test_test_covar.x1)
+        return test_mean + means[..., 0], covariance
+
+    def get_fantasy_strategy(
+        self,
+        inputs: list[Tensor],
+        targets: Tensor,
+        full_inputs: list[Tensor],
+        full_targets: Tensor,
+        full_output: MultivariateNormal,
+        **kwargs: Any,
+    ) -> PredictionStrategy:
+        batch_shape = torch.broadcast_shapes(full_output.batch_shape, full_targets.shape[:-1])
+        prior = MultivariateNormal(
+            full_output.mean.expand(*batch_shape, -1), full_output.lazy_covariance_matrix
+        )
+        likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
+        # Acquisition functions differentiate through the fantasy inputs.
+        return type(self)(full_inputs, prior, full_targets, likelihood, detach=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A posterior is rebuilt on first use, since it may hold a factorisation that cannot be pickled."""
+        return {**self.__dict__, "_posteriors": {}}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """Copies of a model start without a strategy, as in GPyTorch."""
+
+
+def noise_variances(likelihood: Likelihood, mean: Tensor, inputs: Any) -> Tensor:
+    """The variances, `(*batch, n)`, that `likelihood` adds to a normal distribution with this mean."""
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape[-1] != mean.shape[-1]:
+        raise ValueError(f"There are {likelihood.noise.shape[-1]} noise variances for {mean.shape[-1]} rows.")
+    certain = MultivariateNormal(mean, DiagLinearOperator(torch.zeros_like(mean)))
+    return likelihood(certain, inputs).lazy_covariance_matrix.diagonal()

@@ -1,0 +1,1 @@
+"""`fit`: the optimiser, starting values and standard errors."""

@@ -1,0 +1,304 @@
+"""The kernel between a few centres and many rows, one chunk of rows at a time.
+
+Sums of stationary kernels are evaluated in place and differentiated by formula. Any other kernel is
+called on each chunk and differentiated by autograd. Both work in float64, whatever the inputs' dtype.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from math import e, log2, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gpytorch import settings
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from gpyx.guards.adjoints import first_order
+from gpyx.kernels.profiles import MATERN_12, MATERN_32, MATERN_52, RBF
+from gpyx.kernels.tree import StationaryTerm, stationary_terms
+from gpyx.parallel.threads import share_chunks
+
+CPU_CHUNK_ENTRIES = 2**18
+"""Few enough that the arrays of one chunk stay in the cache."""
+GPU_CHUNK_ENTRIES = 2**25
+"""Enough that launching a GPU kernel takes less time than running it."""
+
+Totals = Sequence[Tensor | None]
+
+
+def row_chunks(num_rows: int, entries_per_row: int, device: torch.device) -> list[slice]:
+    """Cut the rows into at least one slice, of about equal lengths that suit the device."""
+    entries = CPU_CHUNK_ENTRIES if device.type == "cpu" else GPU_CHUNK_ENTRIES
+    longest = max(entries // max(entries_per_row, 1), 256)
+    count = max(-(-num_rows // longest), 1)
+    return [slice(num_rows * index // count, num_rows * (index + 1) // count) for index in range(count)]
+
+
+class Block(NamedTuple):
+    """The kernel on a chunk of c rows, detached.
+
+    Attributes:
+        values: k(centres, rows), `(*batch, u, c)`. The caller may overwrite it.
+        diagonal: k(row, row), `(*batch, c)`.
+        pull_back: Takes cotangents of the two (the second may be None), and adds the gradients by
+            `CrossKernel.inputs` to its third argument, from `CrossKernel.zero_gradients`. One use only.
+    """
+
+    values: Tensor
+    diagonal: Tensor
+    pull_back: Callable[[Tensor, Tensor | None, Totals], None]
+
+
+class CrossKernel(ABC):
+    """k(centres, x) for use inside an autograd function. `cross_kernel` makes one.
+
+    Attributes:
+        inputs: The tensors that the values depend on. Pass them to the function's `apply`.
+        shape: `(*batch, u, n)`.
+    """
+
+    inputs: tuple[Tensor, ...]
+    shape: torch.Size
+
+    @abstractmethod
+    def block(self, rows: slice, *, differentiable: bool = False) -> Block:
+        """Evaluate a chunk. Its `pull_back` works only if `differentiable` is true."""
+
+    def chunks(self) -> list[slice]:
+        return row_chunks(self.shape[-1], prod(self.shape[:-1]), self.inputs[0].device)
+
+    def map_chunks[Result](self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+        """Call `work` on shares of `chunks`, at once if that is safe and faster."""
+        return [work(self.chunks())]
+
+    def map_chunks_backward[Result](
+        self, work: Callable[[Iterable[slice], Totals], Result]
+    ) -> tuple[list[Result], Totals]:
+        """`map_chunks` for work that pulls back into its second argument. Also returns the gradients."""
+        totals = self.zero_gradients()
+        return [work(self.chunks(), totals)], totals
+
+    def zero_gradients(self) -> list[Tensor | None]:
+        """Zeros for each of `inputs` that requires a gradient, and None for the others."""
+        return [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in self.inputs]
+
+    def evaluate(self) -> tuple[Tensor, Tensor]:
+        """All of k(centres, x), `(*batch, u, n)`, and k(x, x), `(*batch, n)`; differentiable once."""
+        return _Evaluate.apply(self, *self.inputs)
+
+
+def cross_kernel(kernel: Kernel, centres: Tensor, x: Tensor) -> CrossKernel:
+    """Prepare k(centres, x) for `(*batch, u, d)` and `(*batch, n, d)`, whose batches broadcast. O(n d)."""
+    if centres.shape[-1] != x.shape[-1]:
+        raise ValueError(f"x has {x.shape[-1]} columns, but the model's points have {centres.shape[-1]}.")
+    batch_shape = np.broadcast_shapes(centres.shape[:-2], x.shape[:-2])
+    points = [part.double().expand(*batch_shape, -1, -1) for part in (centres, x)]
+    terms = stationary_terms(kernel, torch.cat(points, -2))
+    return _Stationary(terms, centres.shape[-2]) if terms else _General(kernel, *points)
+
+
+def cross_covariance(kernel: Kernel, centres: Tensor, x: Tensor) -> Tensor:
+    """k(centres, x) in float64, `(*batch, u, n)`. The backward pass keeps no array of that size."""
+    return cross_kernel(kernel, centres, x).evaluate()[0]
+
+
+class _Evaluate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cross: CrossKernel, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.cross = cross
+        chunks = cross.chunks()
+        if len(chunks) == 1:
+            block = cross.block(chunks[0])
+            return block.values, block.diagonal.clone()
+        values = inputs[0].new_empty(cross.shape)
+        diagonal = values.new_empty(*cross.shape[:-2], cross.shape[-1])
+
+        def fill(share: Iterable[slice]) -> None:
+            for rows in share:
+                values[..., rows], diagonal[..., rows], _ = cross.block(rows)
+
+        cross.map_chunks(fill)
+        return values, diagonal
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_values: Tensor, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
+        def pull_back(share: Iterable[slice], totals: Totals) -> None:
+            for rows in share:
+                block = ctx.cross.block(rows, differentiable=True)
+                block.pull_back(by_values[..., rows], by_diagonal[..., rows], totals)
+
+        return None, *ctx.cross.map_chunks_backward(pull_back)[1]
+
+
+# Coordinates are stretched so that each profile is a plain function of the distance.
+_STRETCH = {RBF: (log2(e) / 2) ** 0.5, MATERN_12: 1.0, MATERN_32: 3**0.5, MATERN_52: 5**0.5}
+# The derivative by the stretched squared distance, over the second result of `_profile`.
+_SLOPE = {RBF: -1 / log2(e), MATERN_12: -1 / 2, MATERN_32: -1 / 2, MATERN_52: -1 / 6}
+
+
+def _profile(profile: int, centres: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """`profiles.evaluate_profile` with few temporaries, on points from `_augmented`.
+
+    Exponents stop at -200, which keeps slow subnormal numbers out of the products that follow. Torch's
+    `exp2` and `rsqrt` are two to three times faster than its `exp` and `sqrt` on AMD processors.
+    """
+    if profile == MATERN_12:
+        # This profile has a corner at zero, which would magnify the rounding of the expanded square.
+        distance = torch.cdist(centres[..., 2:], rows[..., 2:], compute_mode="donot_use_mm_for_euclid_dist")
+        decay = (distance * -log2(e)).clamp_min_(-200).exp2_()
+        return decay, (decay / distance).masked_fill_(distance < 1e-12, 0.0)
+    partners = torch.cat([centres[..., :2].flip(-1), -2 * centres[..., 2:]], -1)
+    if profile == RBF:
+        decay = (-partners @ rows.mT).clamp_(-200, 0).exp2_()
+        return decay, decay
+    squared = (partners @ rows.mT).clamp_(1e-30, (200 / log2(e)) ** 2)
+    distance = squared.rsqrt().mul_(squared)
+    if profile == MATERN_32:
+        decay = torch.mul(distance, -log2(e), out=squared).exp2_()
+        return torch.addcmul(decay, distance, decay, out=distance), decay
+    decay = (distance * -log2(e)).exp2_()
+    linear = torch.addcmul(decay, distance, decay, out=distance)
+    return torch.addcmul(linear, squared, decay, value=1 / 3, out=squared), linear
+
+
+def _augmented(points: Tensor) -> Tensor:
+    """The columns |p|^2, 1, p: one product then gives squared distances, or sums beside weighted sums."""
+    squares = points.square().sum(-1, keepdim=True)
+    return torch.cat([squares, torch.ones_like(squares), points], -1)
+
+
+class _Stationary(CrossKernel):
+    """`inputs` holds the coordinates of the rows and of the centres, and the variance, of each term."""
+
+    def __init__(self, terms: list[StationaryTerm], num_centres: int) -> None:
+        shapes = [shape for term in terms for shape in (term.coordinates.shape[:-2], term.variance.shape)]
+        batch_shape = np.broadcast_shapes(*shapes)
+        self.shape = torch.Size((*batch_shape, num_centres, terms[0].coordinates.shape[-2] - num_centres))
+        self.inputs, self._terms = (), []
+        for profile, coordinates, variance in terms:
+            coordinates = coordinates.expand(*batch_shape, -1, -1)
+            variance = variance.double().expand(batch_shape)
+            centres, rows = coordinates.split(self.shape[-2:], -2)
+            self.inputs += (rows, centres, variance)
+            # About the centres, so that one far row cannot cost the others their digits.
+            origin = coordinates.detach()[..., : max(num_centres, 1), :].mean(-2, keepdim=True)
+            points = _augmented((coordinates.detach() - origin).mul_(_STRETCH[profile]))
+            z, x = points.split(self.shape[-2:], -2)
+            self._terms.append((profile, z, x, variance.detach()[..., None, None]))
+
+    def map_chunks[Result](self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
+        return share_chunks(work, self.chunks()) if self.inputs[0].is_cpu else super().map_chunks(work)
+
+    def map_chunks_backward[Result](
+        self, work: Callable[[Iterable[slice], Totals], Result]
+    ) -> tuple[list[Result], Totals]:
+        totals = self.zero_gradients()
+        # Threads write to different rows, but each needs its own sums over rows.
+        sums = {index: total for index, total in enumerate(totals) if index % 3 and total is not None}
+
+        def work_privately(share: Iterable[slice]) -> tuple[Result, dict[int, Tensor]]:
+            own = {index: torch.zeros_like(total) for index, total in sums.items()}
+            return work(share, [own.get(index, total) for index, total in enumerate(totals)]), own
+
+        outcomes = self.map_chunks(work_privately)
+        for index, total in sums.items():
+            total += sum(own[index] for _, own in outcomes)
+        return [result for result, _ in outcomes], totals
+
+    def block(self, rows: slice, *, differentiable: bool = False) -> Block:
+        profiles = [_profile(profile, z, x[..., rows, :]) for profile, z, x, _ in self._terms]
+        variances = [term[-1] for term in self._terms]
+        first = profiles[0][0]
+        values = first * variances[0] if differentiable else first.mul_(variances[0])
+        for (correlation, _), variance in zip(profiles[1:], variances[1:], strict=True):
+            values.addcmul_(correlation, variance)
+        diagonal = sum(variances[1:], variances[0])[..., 0].expand(*self.shape[:-2], values.shape[-1])
+
+        def pull_back(by_values: Tensor, by_diagonal: Tensor | None, totals: Totals) -> None:
+            for index, (profile, z, x, variance) in enumerate(self._terms):
+                by_x, by_z, by_variance = totals[3 * index : 3 * index + 3]
+                correlation, slope = profiles[index]
+                weights, chunk = slope.mul_(by_values), x[..., rows, :]
+                if by_variance is not None:
+                    by_variance += (weights if profile == RBF else correlation.mul_(by_values)).sum((-2, -1))
+                    by_variance += 0.0 if by_diagonal is None else by_diagonal.sum(-1)
+                if by_x is not None and by_z is not None:
+                    factor = variance * (2 * _SLOPE[profile] * _STRETCH[profile])
+                    by_z.addcmul_(_weighted_differences(z, weights @ chunk[..., 1:]), factor)
+                    sums = (z[..., 1:].mT @ weights).mT
+                    by_x[..., rows, :].addcmul_(_weighted_differences(chunk, sums), factor)
+
+        return Block(values, diagonal, pull_back)
+
+
+def _weighted_differences(points: Tensor, sums: Tensor) -> Tensor:
+    """The sum over j of w_ij (p_i - q_j), from the sums of w_ij and of w_ij q_j."""
+    return points[..., 2:] * sums[..., :1] - sums[..., 1:]
+
+
+class _Caller(torch.nn.Module):
+    """Finishes the evaluation while `functional_call` has the parameters swapped."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, centres: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        with settings.lazily_evaluate_kernels(False):
+            return self.kernel(centres, x).to_dense().double(), self.kernel(x, diag=True).double()
+
+
+class _General(CrossKernel):
+    """`inputs` holds the centres, the rows, and float64 copies of the kernel's parameters and buffers."""
+
+    def __init__(self, kernel: Kernel, centres: Tensor, x: Tensor) -> None:
+        self._caller = _Caller(kernel)
+        named = [*self._caller.named_parameters(), *self._caller.named_buffers()]
+        state = {
+            name: value.to(torch.float64, copy=True) for name, value in named if value.is_floating_point()
+        }
+        self._names = list(state)
+        self.inputs = (centres, x, *state.values())
+        batch_shape = np.broadcast_shapes(x.shape[:-2], kernel.batch_shape)
+        self.shape = torch.Size((*batch_shape, centres.shape[-2], x.shape[-2]))
+        if torch.is_grad_enabled() and self._call(self._detached(slice(2)))[0].requires_grad:
+            raise ValueError(
+                "The base kernel reads a tensor that requires a gradient but is not one of its parameters. "
+                "Register it, or the module that holds it, on the kernel."
+            )
+
+    def block(self, rows: slice, *, differentiable: bool = False) -> Block:
+        leaves = self._detached(rows)
+        wanted = [
+            index for index, tensor in enumerate(self.inputs) if differentiable and tensor.requires_grad
+        ]
+        with torch.set_grad_enabled(differentiable):
+            for index in wanted:
+                leaves[index].requires_grad_()
+            outputs = self._call(leaves)
+
+        def pull_back(by_values: Tensor, by_diagonal: Tensor | None, totals: Totals) -> None:
+            pairs = zip(outputs, (by_values, by_diagonal), strict=True)
+            live = [(output, by) for output, by in pairs if by is not None and output.requires_grad]
+            if not live:
+                return
+            ends, cotangents = zip(*live, strict=True)
+            gradients = torch.autograd.grad(ends, [leaves[i] for i in wanted], cotangents, allow_unused=True)
+            for index, gradient in zip(wanted, gradients, strict=True):
+                if gradient is not None and (total := totals[index]) is not None:
+                    (total[..., rows, :] if index == 1 else total).add_(gradient)
+
+        values, diagonal = (output.detach() for output in outputs)
+        return Block(values.clone(memory_format=torch.contiguous_format), diagonal, pull_back)
+
+    def _detached(self, rows: slice) -> list[Tensor]:
+        centres, x, *state = (tensor.detach() for tensor in self.inputs)
+        return [centres, x[..., rows, :].detach(), *state]
+
+    def _call(self, leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+        state = dict(zip(self._names, leaves[2:], strict=True))
+        values, diagonal = torch.func.functional_call(self._caller, state, (leaves[0], leaves[1]))
+        return values.expand(*self.shape[:-1], -1), diagonal.expand(*self.shape[:-2], -1)

@@ -1,0 +1,1 @@
+"""Covariance structures and their operators, on tensors, without GPyTorch."""

@@ -1,0 +1,87 @@
+"""Matrix products that skip the half of a matrix that is zero or mirrored. Nothing here is differentiable.
+
+Torch exposes neither `trmm` nor `syrk`. General products over narrow bands come within a quarter of their
+speed, on any device and in batches. A single thread with AVX2 or AVX-512 takes `tiled_product` instead.
+"""
+
+import torch
+from torch import Tensor
+
+MIN_COMPILED_MULTIPLICATIONS = 2**24
+"""Smaller products would not repay the time it takes to load the compiled code."""
+
+
+def full_product(left: Tensor, matrix: Tensor) -> Tensor:
+    """`left @ matrix`, for `(*batch, u, u)` and `(*batch, u, c)`."""
+    return _compiled(left, matrix, "FULL") if _suits_compiled(left, matrix) else left @ matrix
+
+
+def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
+    """`full_product` for a lower triangle."""
+    if _suits_compiled(lower, matrix):
+        return _compiled(lower, matrix, "LOWER_LEFT")
+    first, *others = _bands(matrix)
+    result = lower[..., first] @ matrix[..., first, :]
+    for band in others:
+        _add_product(result[..., band.start :, :], lower[..., band.start :, band], matrix[..., band, :])
+    return result
+
+
+def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
+    """`full_product` for an upper triangle."""
+    if _suits_compiled(upper, matrix):
+        return _compiled(upper, matrix, "UPPER_LEFT")
+    *others, last = _bands(matrix)
+    result = upper[..., last] @ matrix[..., last, :]
+    for band in others:
+        _add_product(result[..., : band.stop, :], upper[..., : band.stop, band], matrix[..., band, :])
+    return result
+
+
+def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right.mT`, which must be symmetric, to the lower triangle of `total`; see `mirrored`."""
+    if _suits_compiled(total, left) and left.shape == right.shape and total.is_contiguous():
+        _compiled(left, right, "LOWER_RESULT", total)
+        return
+    for band in _bands(left):
+        _add_product(total[..., band, : band.stop], left[..., band, :], right[..., : band.stop, :].mT)
+
+
+def mirrored(total: Tensor) -> Tensor:
+    """The symmetric matrix that has the lower triangle of `total`."""
+    return total.tril() + total.tril(-1).mT
+
+
+def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
+    return (
+        matrix.dim() == 2
+        and square.shape == (len(matrix), len(matrix))
+        and len(matrix) * matrix.numel() >= MIN_COMPILED_MULTIPLICATIONS
+        and matrix.device.type == "cpu"
+        and square.dtype == matrix.dtype == torch.float64
+        and torch.get_num_threads() == 1
+        and torch.backends.cpu.get_cpu_capability() in ("AVX512", "AVX2")
+    )
+
+
+def _compiled(left: Tensor, right: Tensor, shape: str, result: Tensor | None = None) -> Tensor:
+    # Importing Numba takes longer than a small fit.
+    from gpyx.linalg import tiled_product
+
+    result = right.new_empty(right.shape) if result is None else result
+    arrays = (part.detach().contiguous().numpy() for part in (left, right, result))
+    tiled_product.multiply(*arrays, getattr(tiled_product, shape))
+    return result
+
+
+def _bands(matrix: Tensor) -> list[slice]:
+    size = matrix.shape[-2]
+    width = max(64 if matrix.device.type == "cpu" else 256, size // 128 * 8)
+    return [slice(start, start + width) for start in range(0, max(size, 1), width)]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dim() == 2:
+        total.addmm_(left, right)
+    else:
+        total += left @ right

@@ -1,0 +1,1 @@
+"""How targets arise from the latent function, and the iteration for non-Gaussian ones."""

@@ -1,0 +1,1 @@
+"""Threads, compiled loops, and sums over several processes."""

@@ -1,0 +1,75 @@
+"""How well a prediction matches held-out targets."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpyx.guards.checks import require_finite
+from gpyx.results.prediction import (
+    Prediction,
+    as_prediction,
+    as_targets,
+    normal_crps,
+    seeded,
+    tail_probability,
+)
+
+_CRPS_DRAWS = 200
+
+
+@torch.no_grad()
+def scores(prediction: Any, y: Any, *, level: float = 0.95) -> dict[str, float]:
+    """Means over the targets that are not NaN, in the data's units. Lower is better, except for coverage.
+
+    Args:
+        prediction: From `predict`, or `likelihood(model(x))` of a GPyTorch model.
+        y: The targets, in the shape of the prediction's mean.
+        level: The probability of the central intervals.
+
+    Returns:
+        `rmse`; `log_loss`, the negative log density; `crps`, the continuous ranked probability score, which
+        is estimated from 200 seeded draws unless the prediction is normal; `interval_score`, the width plus
+        2 / (1 - level) times any miss; and `coverage`.
+    """
+    # scikit-learn takes as long to import as GPyTorch does.
+    from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
+
+    prediction, tail = as_prediction(prediction), tail_probability(level)
+    targets, is_known = known_targets(prediction, y)
+    truth, mean, lower, upper = (
+        part[is_known].double().numpy(force=True)
+        for part in (targets, prediction.mean, *prediction.interval(level))
+    )
+    pinball = mean_pinball_loss(truth, lower, alpha=tail) + mean_pinball_loss(truth, upper, alpha=1 - tail)
+    return {
+        "rmse": float(root_mean_squared_error(truth, mean)),
+        "log_loss": -prediction.log_density(targets)[is_known].mean().item(),
+        "crps": _crps(prediction, targets)[is_known].mean().item(),
+        "interval_score": float(pinball / tail),
+        "coverage": float(((lower <= truth) & (truth <= upper)).mean()),
+    }
+
+
+def known_targets(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
+    """`y` as a tensor like the prediction's mean, and where it is not NaN."""
+    if not hasattr(prediction, "interval"):
+        raise TypeError("Class probabilities have no intervals. Pass prediction.mean to sklearn.metrics.")
+    mean, targets = prediction.mean, as_targets(y, prediction.mean)
+    is_known = ~targets.isnan()
+    if not is_known.any():
+        raise ValueError("There is no target to compare with.")
+    require_finite(targets.where(is_known, 0.0).reshape(len(mean), -1), "y", "Set it to NaN to leave it out.")
+    family = getattr(prediction, "family", None)
+    if family is not None and not family.is_possible(targets[is_known]).all():
+        raise ValueError(f"y must be {family.values}. For labels, pass y == model.classes[1].")
+    return targets, is_known
+
+
+def _crps(prediction: Any, y: Tensor) -> Tensor:
+    if isinstance(prediction, Prediction) and prediction.is_normal:
+        return normal_crps(y - prediction.mean, prediction.variance.sqrt())
+    # Joint draws share their errors, so the pairs are of different draws at the same row.
+    with seeded(y.device):
+        draws = prediction.sample(_CRPS_DRAWS)
+    return (draws - y).abs().mean(0) - (draws - draws.roll(1, 0)).abs().mean(0) / 2

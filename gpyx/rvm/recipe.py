@@ -1,0 +1,289 @@
+"""How `fit` trains a relevance vector machine: the kernel first, and then the columns.
+
+The evidence alone would choose a narrow kernel, a column for every row and no noise. So the kernel starts
+from a model with one shared precision, and a later change must pay for the vectors that it adds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from math import inf, log
+
+import numpy as np
+import torch
+from gpytorch.kernels import Kernel, PeriodicKernel
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.parameters import ParameterVector, frozen
+from gpyx.fitting.starting_values import start_kernel, start_parameter
+from gpyx.rvm.kernel import shuffled
+from gpyx.rvm.search.evidence import ActiveSet
+from gpyx.rvm.search.problems import Observations, Problem
+from gpyx.rvm.search.sequential import Search
+from gpyx.rvm.search.tuning import ProfiledEvidence, shared_evidence
+from gpyx.rvm.solvers import candidates, set_noise
+
+Start = tuple[Tensor, Tensor] | None
+"""Where a search begins: places in the prior, and their ratios."""
+
+MAX_STAGES = 8
+CLEAR_GAIN = 3.0
+"""In nats."""
+SMALL = 600
+"""Up to this many rows a search is cheap, and the evidence often has several peaks."""
+SHARED_SIZE = (1500, 200)
+"""The most rows and centres of the model with one precision."""
+TUNING_SIZE = (4000, 2000)
+"""The most rows and centres on which the kernel is learned."""
+NARROWING_SIZE = (16_000, 2000)
+"""The most rows and centres on which its overall width is then checked."""
+STREAMED_CANDIDATES = 4096
+CANDIDATES_PER_VECTOR = 60
+
+
+@dataclass(frozen=True)
+class Limits:
+    """As in the arguments of `RVM`."""
+
+    max_vectors: int
+    max_candidates: int | None
+    max_entries: int
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A kernel, the columns that a search found for it, and their log posterior less the vectors' price."""
+
+    position: np.ndarray
+    problem: Problem
+    active: ActiveSet
+    score: float
+
+
+class Recipe:
+    """Fits a model in place. After any interruption it holds a kernel and precisions that belong together."""
+
+    def __init__(
+        self, model: ExactGP, observations: Observations, limits: Limits, optimizer: Optimizer
+    ) -> None:
+        self._model, self._kernel, self._limits = model, model.covar_module, limits
+        self._observations, self._optimizer = observations, optimizer
+        self._for_tuning = _with_resolvable_noise(observations)
+        self._vector = ParameterVector(self._kernel.base_kernel)
+        self._kept = self._vector.get()
+
+    def run(self, *, learn_kernel: bool) -> FitResult:
+        optimizer, start = self._optimizer, None
+        numbers = candidates(self._kernel, self._num_candidates())
+        try:
+            if learn_kernel and self._vector.parameters:
+                start = self._learn_kernel(numbers)
+                start = start if self._for_tuning is self._observations else None
+        except KeyboardInterrupt:
+            if not self._kernel.prior.active.any():
+                # No columns have been chosen yet; a search on the smallest subset takes a moment.
+                trial = self._trial(*self._subset(*SHARED_SIZE), 0.0, self._vector.get())
+                self._write(trial.problem, trial.active)
+            raise
+        finally:
+            if learn_kernel:
+                self._vector.set(self._kept)
+        numbers = self._enough_of(numbers)
+        problem = self._problem(self._observations, numbers)
+        search = self._search(problem, start, optimizer.tolerance)
+        num_rows = len(self._observations.x)
+        try:
+            with torch.inference_mode():
+                converged = search.run(
+                    optimizer.max_steps - optimizer.num_steps,
+                    lambda value: optimizer.count_step(value / num_rows),
+                )
+        finally:
+            self._write(problem, search.active)
+        return FitResult(search.active.log_evidence, converged, optimizer.num_steps)
+
+    def _num_candidates(self) -> int | None:
+        limits, num_rows = self._limits, len(self._observations.x)
+        if limits.max_candidates or not self._kernel.centers.is_floating_point():
+            return limits.max_candidates
+        storable = limits.max_entries // num_rows - 1
+        # Regression needs one pass over the rows for its Gram matrix; classification needs one each round.
+        if self._observations.targets.dim() == 1:
+            return max(storable, min(STREAMED_CANDIDATES, int(limits.max_entries**0.5)) - 1, 1)
+        return max(storable, 256)
+
+    def _enough_of(self, numbers: Tensor) -> Tensor:
+        """Streaming costs the square of the candidates, and a model of few vectors needs few."""
+        limits, data = self._limits, self._observations
+        least = max(limits.max_entries // len(data.x) - 1, 1024)
+        if limits.max_candidates or len(numbers) <= least + 1 or not self._kernel.centers.is_floating_point():
+            return numbers
+        _, pilot = self._short_search(*self._subset(*TUNING_SIZE))
+        count = max(least, CANDIDATES_PER_VECTOR * len(pilot))
+        return candidates(self._kernel, count) if count < len(numbers) - 1 else numbers
+
+    def _learn_kernel(self, all_numbers: Tensor) -> Start:
+        """Leave the best kernel in the model, and return its columns as a start for the last search."""
+        first, *others = self._starting_kernels()
+        data, numbers = self._subset(*TUNING_SIZE)
+        numbers = numbers if len(numbers) < len(all_numbers) else all_numbers
+        # A column for every row gains about 0.6 nats each, so a price of one nat rules that out. Where no
+        # kernel beat the widest, the targets may be pure noise, and a vector must also pay for its choice.
+        attempt = partial(self._trial, data, numbers, 1.0 if others else 1 + log(len(numbers)))
+        kept = best = attempt(first)
+        self._write(kept.problem, kept.active)
+        bar = kept.score + _clear_gain(kept)
+        for position in others:
+            best = max(best, attempt(position), key=lambda trial: trial.score)
+        for _ in range(MAX_STAGES):
+            if not len(best.active):
+                break
+            self._vector.set(best.position)
+            evidence = ProfiledEvidence(best.problem, partial(self._columns, data, numbers), best.active)
+            self._maximize(evidence, 10)
+            trial = attempt(self._vector.get(), _start_from(best.problem, evidence.best))
+            gain, best = trial.score - best.score, max(best, trial, key=lambda trial: trial.score)
+            if best.score > bar:
+                kept = best
+                self._vector.set(kept.position)
+                self._write(kept.problem, kept.active)
+            if gain < max(1.0, 0.005 * len(data.x)):
+                break
+        if len(data.x) < len(self._observations.x):
+            kept = self._narrow(kept)
+        return _start_from(kept.problem, kept.active)
+
+    def _narrow(self, kept: _Trial) -> _Trial:
+        """More rows support finer detail: narrow the kernel while that pays and vectors are to spare."""
+        if 2 * len(kept.active) > self._limits.max_vectors:
+            return kept
+        attempt = partial(self._trial, *self._subset(*NARROWING_SIZE), 1.0)
+        kept = attempt(kept.position)
+        while 1.3 * len(kept.active) < self._limits.max_vectors:
+            _widen(self._kernel.base_kernel, 0.7)
+            trial = attempt(self._vector.get())
+            if trial.score < kept.score + _clear_gain(kept):
+                break
+            kept = trial
+            self._write(kept.problem, kept.active)
+        return kept
+
+    def _starting_kernels(self) -> list[np.ndarray]:
+        """Climb under one precision, from the best of the given parameters and several widths."""
+        base, vector = self._kernel.base_kernel, self._vector
+        data, numbers = self._subset(*SHARED_SIZE)
+        problem, size = self._problem(data, numbers), data.num_functions
+        index = torch.arange(len(numbers) * size, device=numbers.device)[: max(SHARED_SIZE[1] + 1, 16 * size)]
+        # Backwards, so that the bias is among those that are kept.
+        basis = self._kernel.basis(numbers.flip(0)[index // size])
+
+        def evidence() -> Tensor:
+            return shared_evidence(problem, basis(data.x), index)
+
+        def widened(position: np.ndarray, factor: float) -> np.ndarray:
+            vector.set(position)
+            _widen(base, factor)
+            return vector.get()
+
+        given = vector.get()
+        start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
+        fresh = vector.get()
+        starts = [*(widened(fresh, factor) for factor in (2.0, 1.0, 0.3, 0.1, 0.03)), given]
+        values = [self._value_at(evidence, position) for position in starts]
+        start = starts[int(np.argmax(values))]
+        vector.set(start)
+        if self._maximize(evidence, 30) < values[0] + CLEAR_GAIN:
+            return starts[:1]
+        shared = vector.get()
+        # Sums of many basis functions are smoother than one, so a sparse model wants them wider.
+        kernels = [widened(shared, 1.5), shared]
+        return [*kernels, widened(start, 0.7)] if len(data.x) <= SMALL else kernels
+
+    @torch.no_grad()
+    def _trial(
+        self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
+    ) -> _Trial:
+        self._vector.set(position)
+        problem, active = self._short_search(data, numbers, start)
+        score = active.log_evidence + float(self._log_prior()) - price * len(active)
+        return _Trial(position, problem, active, score)
+
+    @torch.no_grad()
+    def _short_search(
+        self, data: Observations, numbers: Tensor, start: Start = None
+    ) -> tuple[Problem, ActiveSet]:
+        problem = self._problem(data, numbers)
+        search = self._search(problem, start, 0.05)
+        search.run(12, restart=False)
+        problem.release()
+        return problem, search.active
+
+    def _columns(self, data: Observations, numbers: Tensor, index: Tensor) -> Tensor:
+        return self._kernel.basis(numbers[index // data.num_functions])(data.x)
+
+    def _subset(self, num_rows: int, num_centers: int) -> tuple[Observations, Tensor]:
+        # Rows and centres are shuffled alike, so centres that are training rows are among those drawn.
+        rows = shuffled(len(self._observations.x), self._observations.x.device)[:num_rows]
+        limit = min(num_centers, self._num_candidates() or num_centers)
+        return self._for_tuning.subset(rows), candidates(self._kernel, limit)
+
+    def _problem(self, data: Observations, numbers: Tensor) -> Problem:
+        return data.problem(self._kernel.design(data.x, numbers, self._limits.max_entries))
+
+    @torch.no_grad()
+    def _search(self, problem: Problem, start: Start, tolerance: float) -> Search:
+        active = problem.empty()
+        if start is not None and len(start[0]):
+            size = problem.weighting.num_functions
+            kept, columns = (start[0].unsqueeze(-1) // size == problem.design.numbers).nonzero().unbind(1)
+            active = problem.at(columns * size + start[0][kept] % size, start[1][kept])
+            active = active if active.is_valid else problem.update(problem.empty())
+        return Search(problem, active, tolerance=tolerance, max_vectors=self._limits.max_vectors)
+
+    def _write(self, problem: Problem, active: ActiveSet) -> None:
+        self._kernel.prior.keep(problem.numbers(active.index), active.variances.reciprocal())
+        set_noise(self._model.likelihood, active.noise)
+        self._kept = self._vector.get()
+
+    def _log_prior(self) -> Tensor | float:
+        priors = self._kernel.base_kernel.named_priors()
+        return sum(prior.log_prob(value(owner)).sum() for _, owner, prior, value, _ in priors)
+
+    @torch.no_grad()
+    def _value_at(self, evidence: Callable[[], Tensor], position: np.ndarray) -> float:
+        self._vector.set(position)
+        return (evidence() + self._log_prior()).nan_to_num(nan=-np.inf).item()
+
+    def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> float:
+        optimizer, num_rows = self._optimizer, len(self._observations.x)
+        optimizer.objective, optimizer.curvature = (
+            lambda: (evidence() + self._log_prior()) / num_rows,
+            Curvature(),
+        )
+        with frozen(self._kernel.prior, self._model.likelihood):
+            return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
+
+
+def _with_resolvable_noise(data: Observations) -> Observations:
+    """Free a fixed noise that is nearly zero, which only a kernel too narrow to generalise could match."""
+    size = data.targets.square().mean().item()
+    largest = data.noise_bounds[1] if data.noise is None else data.noise.max().item()
+    return replace(data, noise=None, noise_bounds=(1e-8 * size, inf)) if largest < 1e-7 * size else data
+
+
+def _clear_gain(holder: _Trial) -> float:
+    """What a rival must win by, since the choice of centres flatters a narrower kernel."""
+    return CLEAR_GAIN + 2 * len(holder.active) ** 0.5
+
+
+def _start_from(problem: Problem, active: ActiveSet) -> Start:
+    return problem.numbers(active.index), active.ratio
+
+
+def _widen(kernel: Kernel, factor: float) -> None:
+    for part in kernel.modules():
+        if isinstance(part, Kernel) and part.has_lengthscale and not isinstance(part, PeriodicKernel):
+            start_parameter(part, "lengthscale", factor * part.lengthscale, overwrite=True)

@@ -1,0 +1,1 @@
+"""Which columns to keep, and their precisions, by the evidence."""

@@ -1,0 +1,177 @@
+"""Regression and classification, both as a Gaussian problem over a design.
+
+Classification is Gaussian only near the mode of the weights, so its problem moves with the solver.
+"""
+
+from dataclasses import dataclass, replace
+from math import inf, log, pi
+
+import torch
+from torch import Tensor
+
+from gpyx.observations.families import Bernoulli
+from gpyx.parallel.ranks import current_ranks
+from gpyx.rvm.search.design import Design, Sums, Weighting
+from gpyx.rvm.search.evidence import ActiveSet, Targets
+
+
+class Problem:
+    """A design with a Gaussian likelihood. `ratio` is a weight's prior variance over `Targets`' noise."""
+
+    is_exact = True
+
+    def __init__(self, design: Design, weighting: Weighting, targets: Targets) -> None:
+        self.design, self.weighting, self.targets = design, weighting, targets
+        self._sums: Sums | None = None
+
+    @property
+    def sums(self) -> Sums:
+        """The sums for all candidates."""
+        if self._sums is None:
+            self._sums = Sums(self.design, self.weighting, is_lasting=self.is_exact)
+        return self._sums
+
+    def release(self) -> None:
+        """Free the stored design and its sums."""
+        self._sums = None
+        self.design.release()
+
+    def at(self, index: Tensor, ratio: Tensor) -> ActiveSet:
+        """The posterior for these candidates. Cost: O(n r^2)."""
+        sums = self.design.sum_over_rows(
+            lambda block, rows: self.weighting.bordered(block, index, rows), index
+        )
+        return ActiveSet(index, ratio, sums[:-1], sums[-1], self.targets)
+
+    def empty(self) -> ActiveSet:
+        """The model without columns."""
+        nothing = self.weighting.information.new_empty(0)
+        return ActiveSet(self.design.numbers[:0], nothing, nothing.view(0, 0), nothing, self.targets)
+
+    def numbers(self, index: Tensor) -> Tensor:
+        """The places of these candidates in the prior, which has K for each column."""
+        size = self.weighting.num_functions
+        return self.design.numbers[index // size] * size + index % size
+
+    def update(self, active: ActiveSet) -> ActiveSet:
+        """Make the Gaussian problem the right one for these variances."""
+        return active
+
+
+class Classification(Problem):
+    """The Laplace approximation for a logistic (K = 1) or softmax likelihood.
+
+    Args:
+        labels: `(K, n)`, ones and zeros.
+    """
+
+    is_exact = False
+
+    def __init__(self, design: Design, labels: Tensor) -> None:
+        self.labels = labels
+        super().__init__(design, *_laplace_likelihood(labels, torch.zeros_like(labels)))
+
+    def at(self, index: Tensor, ratio: Tensor, start: Tensor | None = None) -> ActiveSet:
+        """Move to the mode by Newton's method, from the weights `start` or from zero."""
+        block = self.design.columns(index // len(self.labels))
+
+        def evaluate(weights: Tensor) -> tuple[float, Tensor, Tensor]:
+            latent = latent_values(block, index, weights, len(self.labels))
+            value = _log_likelihood(self.labels, latent) - (weights.square() / ratio).sum() / 2
+            return value.item(), weights, latent
+
+        starts = [torch.zeros_like(ratio)] + ([] if start is None else [start])
+        value, weights, latent = max(map(evaluate, starts), key=lambda point: point[0])
+        for _ in range(100):
+            self.weighting, self.targets = _laplace_likelihood(self.labels, latent)
+            sums = self.weighting.gram(block, index), self.weighting.projection(block, index)
+            active = ActiveSet(index, ratio, *sums, self.targets)
+            step = active.weights - weights
+            expected = (step @ (active.gram @ step + step / ratio)).item() / 2
+            if not expected > max(1e-9, active.rounding):
+                break
+            trials = (evaluate(weights + step / 2**halvings) for halvings in range(20))
+            better = next((trial for trial in trials if trial[0] > value), None)
+            if better is None:
+                break
+            value, weights, latent = better
+        self._sums = None
+        return active
+
+    def update(self, active: ActiveSet) -> ActiveSet:
+        return self.at(active.index, active.ratio, active.weights)
+
+
+@dataclass(frozen=True)
+class Observations:
+    """Training rows in float64.
+
+    Attributes:
+        x: `(n, d)`.
+        targets: `(n,)` less their prior mean; or class labels `(K, n)`, as for `Classification`.
+        noise: `(n,)`, fixed variances; or None for one variance within `noise_bounds`.
+    """
+
+    x: Tensor
+    targets: Tensor
+    noise: Tensor | None = None
+    noise_bounds: tuple[float, float] = (0.0, inf)
+
+    @property
+    def num_functions(self) -> int:
+        return 1 if self.targets.dim() == 1 else len(self.targets)
+
+    def subset(self, rows: Tensor) -> Observations:
+        noise = None if self.noise is None else self.noise[rows]
+        return replace(self, x=self.x[rows], targets=self.targets[..., rows], noise=noise)
+
+    def problem(self, design: Design) -> Problem:
+        if (ranks := current_ranks()) is not None:
+            named = {
+                "the targets or the mean": self.targets,
+                "the noise": self.noise,
+                "its bounds": self.noise_bounds,
+            }
+            ranks.require_same(self.x.device, named)
+        if self.targets.dim() == 2:
+            return Classification(design, self.targets)
+        targets, n = self.targets, len(self.targets)
+        floor = least_noise(targets.unsqueeze(-1)).item()
+        if self.noise is None:
+            weighting, log_weight = Weighting(None, targets.unsqueeze(0)), 0.0
+            lower, upper = (max(bound, floor) for bound in self.noise_bounds)
+        else:
+            weight = self.noise.clamp_min(floor).reciprocal().unsqueeze(0)
+            weighting, log_weight = Weighting(weight, weight * targets), weight.log().sum().item()
+            lower = upper = 1.0
+        square, constant = (weighting.information[0] @ targets).item(), (log_weight - n * log(2 * pi)) / 2
+        return Problem(design, weighting, Targets(square, n, lower, upper, constant))
+
+
+def least_noise(columns: Tensor) -> Tensor:
+    """The least noise variance, `(*batch, 1)`, that sums resolve for the first of `(*batch, n, k)`."""
+    return 1e-11 * columns[..., 0].detach().square().mean(-1, keepdim=True) + 1e-100
+
+
+def latent_values(block: Tensor, index: Tensor, weights: Tensor, num_functions: int) -> Tensor:
+    """The functions, `(K, n)`, that the candidates `index` with columns `block` add up to."""
+    function = torch.arange(num_functions, device=index.device).unsqueeze(-1)
+    return (weights * (index % num_functions == function)) @ block
+
+
+def _laplace_likelihood(labels: Tensor, latent: Tensor) -> tuple[Weighting, Targets]:
+    """The second-order expansion of the log-likelihood about `latent`, `(K, n)`."""
+    if len(labels) == 1:
+        gradient, weight = Bernoulli().gradient_and_weight(labels, latent)
+        weighted = weight * latent
+    else:
+        weight = latent.softmax(0)
+        gradient, weighted = labels - weight, weight * (latent - (weight * latent).sum(0))
+    at_zero = _log_likelihood(labels, latent) - ((gradient + weighted / 2) * latent).sum()
+    return Weighting(weight, gradient + weighted), Targets(-2 * at_zero.item(), labels.shape[1], 1.0, 1.0)
+
+
+def _log_likelihood(labels: Tensor, latent: Tensor) -> Tensor:
+    if len(labels) == 1:
+        return Bernoulli().log_density(labels, latent).sum()
+    return (labels * latent.log_softmax(0)).sum()

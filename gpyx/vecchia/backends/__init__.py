@@ -1,0 +1,1 @@
+"""The loops that do the work, once for each kind of processor."""

@@ -1,0 +1,217 @@
+"""The block algebra, on eight blocks at a time.
+
+A block's covariance K = L L^T is a packed lower triangle whose entries are lanes. The row of the inverse
+Cholesky factor for the block's variable k is u = L^-T e_k. Given its cotangent c, let v = L^-1 c with entry k
+halved and later entries zeroed, and a = L^-T v; the cotangent of K is then -(a u^T + u a^T) / 2.
+The backward pass factors each block again, which is faster than storing L.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpyx.parallel.compiler import inlined
+from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
+from gpyx.vecchia.backends.pattern import MIN_PIVOT
+
+
+class Rows(NamedTuple):
+    """The arrays of a pattern, and what is added to the blocks' diagonals."""
+
+    indices: np.ndarray
+    lengths: np.ndarray
+    blocks: np.ndarray
+    diagonal: np.ndarray  # for each variable
+    jitter: np.ndarray  # for each block, relative
+
+
+@inlined
+def row_start(i: int) -> int:
+    """Where row i of a packed lower triangle begins."""
+    return i * (i + 1) >> 1
+
+
+@inlined
+def list_variables(rows: Rows, first: int, count: int, variables: np.ndarray, sizes: np.ndarray) -> int:
+    """List the variables of `count` blocks, one a lane, and return the largest block's size."""
+    size = 0
+    for lane in range(LANES):
+        sizes[lane] = 0
+        if lane < count:
+            leader = rows.blocks[first + lane, 0]
+            length = rows.lengths[leader]
+            for k in range(length):
+                variables[k, lane] = rows.indices[leader, length - 1 - k]
+            sizes[lane] = length
+            size = max(size, length)
+    return size
+
+
+@inlined
+def factorise(
+    rows: Rows,
+    first: int,
+    size: int,
+    variables: np.ndarray,
+    sizes: np.ndarray,
+    triangle: np.ndarray,
+    floors: np.ndarray,
+) -> None:
+    """Add the diagonal, then overwrite `triangle` with L, its diagonal inverted.
+
+    An inverse pivot of zero marks a failure, or a row past the lane's size, and blanks that column.
+    """
+    for k in range(size):
+        entry = row_start(k) + k
+        for lane in range(LANES):
+            floors[k, lane] = np.inf
+            if k < sizes[lane]:
+                total = triangle[entry, lane] + rows.diagonal[np.uint32(variables[k, lane])]
+                triangle[entry, lane] = total * (1 + rows.jitter[first + lane])
+                floors[k, lane] = total * MIN_PIVOT
+    for j in range(size):
+        own = row_start(j)
+        pivot = load(triangle, own + j)
+        inverse = zero_unless_greater(pivot, load(floors, j), 1.0 / pivot.sqrt())
+        store(triangle, own + j, inverse)
+        # Four rows share each load of row j. Past the end they repeat the last row, to the same effect.
+        for i in range(j + 1, size, 4):
+            i1, i2, i3 = min(i + 1, size - 1), min(i + 2, size - 1), min(i + 3, size - 1)
+            r0, r1, r2, r3 = row_start(i), row_start(i1), row_start(i2), row_start(i3)
+            s0, s1 = load(triangle, r0 + j), load(triangle, r1 + j)
+            s2, s3 = load(triangle, r2 + j), load(triangle, r3 + j)
+            for p in range(j):
+                shared = load(triangle, own + p)
+                s0 -= load(triangle, r0 + p) * shared
+                s1 -= load(triangle, r1 + p) * shared
+                s2 -= load(triangle, r2 + p) * shared
+                s3 -= load(triangle, r3 + p) * shared
+            d0, d1 = load(triangle, r0 + i), load(triangle, r1 + i1)
+            d2, d3 = load(triangle, r2 + i2), load(triangle, r3 + i3)
+            _finish_entry(triangle, r0, i, j, s0 * inverse, d0)
+            _finish_entry(triangle, r1, i1, j, s1 * inverse, d1)
+            _finish_entry(triangle, r2, i2, j, s2 * inverse, d2)
+            _finish_entry(triangle, r3, i3, j, s3 * inverse, d3)
+
+
+@inlined
+def _finish_entry(triangle: np.ndarray, start: int, i: int, j: int, entry: float, pivot: float) -> None:
+    store(triangle, start + j, entry)
+    store(triangle, start + i, pivot - entry * entry)
+
+
+@inlined
+def _solve_forward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
+    for i in range(size):
+        start, total = row_start(i), load(vector, i)
+        for p in range(i):
+            total -= load(triangle, start + p) * load(vector, p)
+        store(vector, i, total * load(triangle, start + i))
+
+
+@inlined
+def _solve_backward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
+    for i in range(size - 1, -1, -1):
+        start = row_start(i)
+        solved = load(vector, i) * load(triangle, start + i)
+        store(vector, i, solved)
+        for p in range(i):
+            store(vector, p, load(vector, p) - load(triangle, start + p) * solved)
+
+
+@inlined
+def _find_members(rows: Rows, first: int, count: int, member: int, lengths: np.ndarray) -> int:
+    """The length of each block's row number `member`, zero if it has none. Returns the longest."""
+    longest = 0
+    for lane in range(LANES):
+        row = rows.blocks[first + lane, member] if lane < count else -1
+        lengths[lane] = rows.lengths[row] if row >= 0 else 0
+        longest = max(longest, lengths[lane])
+    return longest
+
+
+@inlined
+def write_weights(
+    rows: Rows,
+    first: int,
+    count: int,
+    triangle: np.ndarray,
+    vector: np.ndarray,
+    lengths: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Write the factor's rows for these blocks. A failed row gets zero as its first weight."""
+    for member in range(rows.blocks.shape[1]):
+        size = _find_members(rows, first, count, member, lengths)
+        for k in range(size):
+            store(vector, k, broadcast(0.0))
+        for lane in range(count):
+            if lengths[lane]:
+                vector[lengths[lane] - 1, lane] = 1.0
+        _solve_backward(triangle, size, vector)
+        for lane in range(count):
+            row, length = rows.blocks[first + lane, member], lengths[lane]
+            is_sound = True
+            for k in range(length):
+                weights[row, length - 1 - k] = vector[k, lane]
+                is_sound &= triangle[row_start(k) + k, lane] > 0
+            if not is_sound:
+                weights[row, 0] = 0.0
+
+
+@inlined
+def pull_back(
+    rows: Rows,
+    first: int,
+    count: int,
+    size: int,
+    variables: np.ndarray,
+    triangle: np.ndarray,
+    vectors: np.ndarray,
+    lengths: np.ndarray,
+    weights: np.ndarray,
+    by_weights: np.ndarray,
+    by_entries: np.ndarray,
+    by_diagonal: np.ndarray,
+) -> None:
+    """Set `by_entries` to the cotangent of the packed covariances, and add to that of the diagonal."""
+    width = weights.shape[1]
+    u, a = vectors[:width], vectors[width:]
+    for entry in range(row_start(size)):
+        store(by_entries, entry, broadcast(0.0))
+    for member in range(rows.blocks.shape[1]):
+        longest = _find_members(rows, first, count, member, lengths)
+        for k in range(longest):
+            store(u, k, broadcast(0.0))
+            store(a, k, broadcast(0.0))
+        for lane in range(count):
+            row, length = rows.blocks[first + lane, member], lengths[lane]
+            for k in range(length):
+                u[k, lane] = weights[row, length - 1 - k]
+                a[k, lane] = by_weights[row, length - 1 - k]
+        _solve_forward(triangle, longest, a)
+        for lane in range(LANES):
+            if lengths[lane]:
+                a[lengths[lane] - 1, lane] *= 0.5
+            for k in range(lengths[lane], longest):
+                a[k, lane] = 0.0
+        _solve_backward(triangle, longest, a)
+        for i in range(longest):
+            start, a_i, u_i = row_start(i), load(a, i), load(u, i)
+            for j in range(i):
+                store(
+                    by_entries, start + j, load(by_entries, start + j) - a_i * load(u, j) - u_i * load(a, j)
+                )
+            store(by_entries, start + i, load(by_entries, start + i) - a_i * u_i)
+    for lane in range(count):
+        inflation = 1 + rows.jitter[first + lane]
+        for k in range(rows.lengths[rows.blocks[first + lane, 0]]):
+            by_entries[row_start(k) + k, lane] *= inflation
+            by_diagonal[np.uint32(variables[k, lane])] += by_entries[row_start(k) + k, lane]
+
+
+@inlined
+def workspace(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """One thread's variables, sizes, packed triangle and two vectors."""
+    variables, sizes = np.zeros((width, LANES), np.int32), np.zeros(LANES, np.int64)
+    return variables, sizes, scratch(row_start(width)), scratch(2 * width)

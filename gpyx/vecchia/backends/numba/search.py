@@ -1,0 +1,171 @@
+"""Exact maximin ordering and nearest neighbours on a k-d tree: near-linear in n at low dimension."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
+from gpyx.vecchia.backends.numba.threads import in_threads
+from gpyx.vecchia.backends.pattern import round_distance
+from gpyx.vecchia.backends.tree import LEAF_SIZE, Tree
+
+rounded = inlined(round_distance)
+NEVER = np.iinfo(np.int32).max
+
+
+def maximin(tree: Tree, points: Tensor, first: int) -> Tensor:
+    """Start from row `first`, and always take the row farthest from those taken."""
+    order = np.empty(len(points), np.int64)
+    distances = np.where(tree.members >= 0, np.inf, -1.0)
+    taken = _maximin(tree, floats(points), first, distances, np.full(len(tree.boxes), np.inf), order)
+    # What is left coincides with points already taken.
+    order[taken:] = np.sort(tree.members[distances >= 0])
+    return torch.from_numpy(order)
+
+
+def nearest(tree: Tree, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+    """For each query, the ranks of its `count` nearest points among those ranked below its limit.
+
+    Returns:
+        `(queries, count)`, int32: nearest first, lower ranks first among ties, padded with -1.
+    """
+    leaf_ranks = np.where(tree.members >= 0, ranks.cpu().numpy()[tree.members], NEVER)
+    arguments = (
+        tree,
+        leaf_ranks,
+        tree.node_minima(leaf_ranks.min(-1)),
+        floats(queries),
+        limits.cpu().long().contiguous().numpy(),
+    )
+    result = np.empty((len(queries), count), np.int32)
+    if count:
+        in_threads(lambda start, stop: _nearest(start, stop, *arguments, result), len(result), 100 * count)
+    return torch.from_numpy(result)
+
+
+@inlined
+def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) -> float:
+    total = 0.0
+    for column in range(points.shape[1]):
+        value = points[np.uint64(row), column]
+        gap = value - min(max(value, boxes[np.uint64(node), 0, column]), boxes[np.uint64(node), 1, column])
+        total += gap * gap
+    return rounded(total)
+
+
+@inlined
+def _leaf_distances(leaves: np.ndarray, leaf: int, points: np.ndarray, row: int, result: np.ndarray) -> None:
+    vectors, d = LEAF_SIZE // LANES, points.shape[1]
+    for vector in range(vectors):
+        total = broadcast(0.0)
+        for column in range(d):
+            difference = load(leaves, (leaf * d + column) * vectors + vector) - points[np.uint64(row), column]
+            total += difference * difference
+        store(result, vector, total)
+
+
+@compiled
+def _maximin(
+    tree: Tree, points: np.ndarray, first: int, distances: np.ndarray, farthest: np.ndarray, order: np.ndarray
+) -> int:
+    """Each node tracks its farthest point. A new point visits only the nodes that it can bring closer."""
+    num_leaves = len(tree.members)
+    choices, queue = np.zeros(2 * num_leaves, np.int64), np.empty(2 * num_leaves, np.int64)
+    to_leaf = scratch(LEAF_SIZE // LANES).reshape(LEAF_SIZE)
+    row = first
+    for taken in range(len(order)):
+        order[taken], queue[0] = row, 1
+        visited, queued = 0, 1
+        while visited < queued:
+            node = queue[visited]
+            visited += 1
+            if node < num_leaves:
+                for child in range(2 * node, 2 * node + 2):
+                    queue[queued] = child
+                    queued += _box_distance(tree.boxes, child, points, row) < farthest[child]
+                continue
+            leaf = node - num_leaves
+            _leaf_distances(tree.points, leaf, points, row, to_leaf)
+            largest, choice = -1.0, -1
+            for slot in range(LEAF_SIZE):
+                member = tree.members[leaf, slot]
+                distance = -1.0 if member == row else min(distances[leaf, slot], rounded(to_leaf[slot]))
+                distances[leaf, slot] = distance
+                if (distance > largest) | ((distance == largest) & (member < choice)):
+                    largest, choice = distance, member
+            farthest[node], choices[node] = largest, choice
+        for step in range(queued - 1, -1, -1):
+            node = queue[step]
+            if node < num_leaves:
+                left, right = 2 * node, 2 * node + 1
+                is_tie = farthest[right] == farthest[left]
+                winner = left + (
+                    (farthest[right] > farthest[left]) | (is_tie & (choices[right] < choices[left]))
+                )
+                farthest[node], choices[node] = farthest[winner], choices[winner]
+        if farthest[1] <= 0:
+            return taken + 1
+        row = choices[1]
+    return len(order)
+
+
+@inlined
+def precedes(distance: float, rank: int, other_distance: float, other_rank: int) -> bool:
+    return (distance < other_distance) | ((distance == other_distance) & (rank < other_rank))
+
+
+@inlined
+def insert(distances: np.ndarray, ranks: np.ndarray, free: int, distance: float, rank: int) -> None:
+    """Put a point into the sorted lists, overwriting their entry `free`."""
+    k, one = np.uint64(free), np.uint64(1)
+    while k and precedes(distance, rank, distances[k - one], ranks[k - one]):
+        distances[k], ranks[k] = distances[k - one], ranks[k - one]
+        k -= one
+    distances[k], ranks[k] = distance, rank
+
+
+@compiled
+def _nearest(
+    start: int,
+    stop: int,
+    tree: Tree,
+    leaf_ranks: np.ndarray,
+    node_ranks: np.ndarray,
+    queries: np.ndarray,
+    limits: np.ndarray,
+    result: np.ndarray,
+) -> None:
+    num_leaves, last = len(tree.members), result.shape[1] - 1
+    distances, ranks = np.empty(last + 1), np.empty(last + 1, np.int64)
+    stack, stack_distances = np.empty(64, np.int64), np.empty(64)
+    to_leaf = scratch(LEAF_SIZE // LANES).reshape(LEAF_SIZE)
+    for query in range(start, stop):
+        for k in range(last + 1):
+            distances[k], ranks[k] = np.inf, -1
+        limit, found, depth = limits[query], 0, 1
+        stack[0], stack_distances[0] = 1, 0.0
+        while depth:
+            depth -= 1
+            node = stack[depth]
+            if node_ranks[node] >= limit:
+                continue
+            if not precedes(stack_distances[depth], node_ranks[node], distances[last], ranks[last]):
+                continue
+            if node < num_leaves:
+                left = _box_distance(tree.boxes, 2 * node, queries, query)
+                right = _box_distance(tree.boxes, 2 * node + 1, queries, query)
+                is_left_first = precedes(left, node_ranks[2 * node], right, node_ranks[2 * node + 1])
+                stack[depth], stack_distances[depth] = 2 * node + is_left_first, max(left, right)
+                stack[depth + 1], stack_distances[depth + 1] = 2 * node + 1 - is_left_first, min(left, right)
+                depth += 2
+                continue
+            leaf = node - num_leaves
+            _leaf_distances(tree.points, leaf, queries, query, to_leaf)
+            for slot in range(LEAF_SIZE):
+                distance, rank = rounded(to_leaf[slot]), leaf_ranks[leaf, slot]
+                if (rank < limit) & precedes(distance, rank, distances[last], ranks[last]):
+                    insert(distances, ranks, min(found, last), distance, rank)
+                    found += 1
+        for k in range(last + 1):
+            result[query, k] = ranks[k]

@@ -1,0 +1,186 @@
+"""Blocks of a sum of stationary terms, with the kernel's formula fused into the loop. No table is needed."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpyx.kernels.profiles import evaluate_profile
+from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.vecchia.backends.numba.blocks import (
+    Rows,
+    factorise,
+    list_variables,
+    pull_back,
+    row_start,
+    workspace,
+    write_weights,
+)
+from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
+from gpyx.vecchia.backends.numba.threads import in_threads
+from gpyx.vecchia.backends.pattern import Pattern
+
+_profile = inlined(evaluate_profile)
+
+
+class Terms(NamedTuple):
+    """Term t has the columns `bounds[t]:bounds[t + 1]` of the coordinates."""
+
+    profiles: np.ndarray
+    bounds: np.ndarray
+    variances: np.ndarray
+    coordinates: np.ndarray
+
+
+def pack(profiles: list[int], widths: list[int], variances: Tensor, coordinates: Tensor) -> Terms:
+    return Terms(np.array(profiles), np.cumsum([0, *widths]), floats(variances), floats(coordinates))
+
+
+def factor(pattern: Pattern, terms: Terms, diagonal: Tensor, jitter: Tensor) -> Tensor:
+    """The float64 weights, `(rows, width)`. Cost: O(width^3 + width^2 d) a block."""
+    rows, weights = _rows(pattern, diagonal, jitter), np.zeros(pattern.indices.shape)
+    in_threads(
+        lambda start, stop: _factor(start, stop, rows, terms, weights), len(jitter), pattern.width**2 * 4
+    )
+    return torch.from_numpy(weights)
+
+
+def adjoint(
+    pattern: Pattern, terms: Terms, diagonal: Tensor, jitter: Tensor, weights: Tensor, by_weights: Tensor
+) -> list[Tensor]:
+    """The cotangents of the variances, the coordinates and the diagonal."""
+    arguments = (_rows(pattern, diagonal, jitter), terms, floats(weights), floats(by_weights))
+
+    def work(start: int, stop: int) -> list[np.ndarray]:
+        sums = [np.zeros(array.shape) for array in (terms.variances, terms.coordinates, diagonal)]
+        _adjoint(start, stop, *arguments, *sums)
+        return sums
+
+    parts = in_threads(work, len(jitter), pattern.width**2 * 4)
+    return [torch.from_numpy(sum(others, first)) for first, *others in zip(*parts, strict=True)]
+
+
+def _rows(pattern: Pattern, diagonal: Tensor, jitter: Tensor) -> Rows:
+    return Rows(
+        pattern.indices.numpy(),
+        pattern.lengths.numpy(),
+        pattern.blocks.numpy(),
+        floats(diagonal),
+        floats(jitter),
+    )
+
+
+@inlined
+def _fill(
+    terms: Terms,
+    size: int,
+    variables: np.ndarray,
+    local: np.ndarray,
+    triangle: np.ndarray,
+    values: np.ndarray,
+    slopes: np.ndarray,
+) -> None:
+    """Gather the coordinates into `local` and fill the triangle. Keep the profiles if there is room."""
+    width, entries = len(variables), row_start(size)
+    for k in range(size):
+        for lane in range(LANES):
+            variable = np.uint32(variables[k, lane])
+            for column in range(terms.coordinates.shape[1]):
+                local[column * width + k, lane] = terms.coordinates[variable, column]
+    is_kept = len(slopes) > 0
+    for term in range(len(terms.profiles)):
+        offset = term * len(triangle) if is_kept else 0
+        low, high = terms.bounds[term] * width, terms.bounds[term + 1] * width
+        for column in range(low, high, width):
+            for i in range(size):
+                start, own = offset + row_start(i), load(local, column + i)
+                for j in range(i + 1):
+                    difference = own - load(local, column + j)
+                    earlier = load(values, start + j) if column > low else broadcast(0.0)
+                    store(values, start + j, earlier + difference * difference)
+        profile, variance = terms.profiles[term], terms.variances[term]
+        for entry in range(entries):
+            value, slope = _profile(profile, load(values, offset + entry))
+            earlier = load(triangle, entry) if term else broadcast(0.0)
+            store(triangle, entry, earlier + value * variance)
+            if is_kept:
+                store(values, offset + entry, value)
+                store(slopes, offset + entry, slope)
+
+
+@compiled
+def _factor(start: int, stop: int, rows: Rows, terms: Terms, weights: np.ndarray) -> None:
+    width = weights.shape[1]
+    variables, sizes, triangle, vectors = workspace(width)
+    local = scratch(terms.coordinates.shape[1] * width)
+    # A single term's squared distances can turn into covariances in place, within the first-level cache.
+    distances = triangle if len(terms.profiles) == 1 else scratch(len(triangle))
+    no_slopes = scratch(0)
+    for first in range(start, stop, LANES):
+        count = min(LANES, stop - first)
+        size = list_variables(rows, first, count, variables, sizes)
+        _fill(terms, size, variables, local, triangle, distances, no_slopes)
+        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        write_weights(rows, first, count, triangle, vectors, sizes, weights)
+
+
+@compiled
+def _adjoint(
+    start: int,
+    stop: int,
+    rows: Rows,
+    terms: Terms,
+    weights: np.ndarray,
+    by_weights: np.ndarray,
+    by_variances: np.ndarray,
+    by_coordinates: np.ndarray,
+    by_diagonal: np.ndarray,
+) -> None:
+    width, num_terms, num_columns = weights.shape[1], len(terms.profiles), terms.coordinates.shape[1]
+    variables, sizes, triangle, vectors = workspace(width)
+    local, by_local = scratch(num_columns * width), scratch(num_columns * width)
+    values, slopes = scratch(num_terms * len(triangle)), scratch(num_terms * len(triangle))
+    by_entries, by_variance = scratch(len(triangle)), scratch(num_terms)
+    for first in range(start, stop, LANES):
+        count = min(LANES, stop - first)
+        size = list_variables(rows, first, count, variables, sizes)
+        _fill(terms, size, variables, local, triangle, values, slopes)
+        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        pull_back(
+            rows,
+            first,
+            count,
+            size,
+            variables,
+            triangle,
+            vectors,
+            sizes,
+            weights,
+            by_weights,
+            by_entries,
+            by_diagonal,
+        )
+        for term in range(num_terms):
+            offset, total, factor = term * len(triangle), broadcast(0.0), 2 * terms.variances[term]
+            for entry in range(row_start(size)):
+                by_entry = load(by_entries, entry)
+                total += by_entry * load(values, offset + entry)
+                store(slopes, offset + entry, by_entry * load(slopes, offset + entry) * factor)
+            store(by_variance, term, load(by_variance, term) + total)
+            for column in range(terms.bounds[term] * width, terms.bounds[term + 1] * width, width):
+                for i in range(size):
+                    row, own, total = offset + row_start(i), load(local, column + i), broadcast(0.0)
+                    for j in range(i):
+                        pull = load(slopes, row + j) * (own - load(local, column + j))
+                        total += pull
+                        store(by_local, column + j, load(by_local, column + j) - pull)
+                    store(by_local, column + i, total)
+        for k in range(size):
+            for lane in range(count):
+                variable = np.uint32(variables[k, lane])
+                for column in range(num_columns):
+                    by_coordinates[variable, column] += by_local[column * width + k, lane]
+    for term in range(num_terms):
+        for lane in range(LANES):
+            by_variances[term] += by_variance[term, lane]

@@ -1,0 +1,120 @@
+"""The block algebra as batched Cholesky factorisations. `compiled/blocks.py` derives the adjoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpyx.vecchia.backends.pattern import MIN_PIVOT, PairTable, Pattern
+
+ENTRIES_PER_TABLE = {"cpu": 2**19, "cuda": 2**25}
+
+
+def tables(pattern: Pattern) -> list[PairTable]:
+    """Cost: at most one sort of each table's entries, which take four bytes each."""
+    device = pattern.indices.device
+    i, j = torch.tril_indices(pattern.width, pattern.width, device=device)
+    size, result = int(pattern.indices.max()) + 1, []
+    for blocks in pattern.blocks.split(max(1, ENTRIES_PER_TABLE.get(device.type, 2**23) // len(i))):
+        variables = _reversed_rows(pattern, pattern.indices, blocks[:, 0]).long()
+        first, second = (variables.gather(1, side.expand(len(blocks), -1)) for side in (i, j))
+        keys, slots = _distinct(first.minimum(second).mul_(size).add_(first.maximum(second)), size**2)
+        result.append(
+            PairTable(blocks, (keys // size).int(), (keys % size).int(), keys.new_zeros(len(blocks)), slots)
+        )
+    return result
+
+
+def factor(
+    pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor, weights: Tensor
+) -> Any:
+    """Write the rows of the table's blocks into the float64 `weights`. Cost: O(width^3) a block.
+
+    Returns:
+        Work that `adjoint` need not repeat if it gets it as `memo`; None where that would take much memory.
+    """
+    slots = _square_slots(pattern, table)
+    lower, is_sound = _cholesky(pattern, table, slots, values, diagonal, jitter)
+    rows = _members(table)
+    units = (_positions(pattern) == pattern.lengths[rows].unsqueeze(-1) - 1).to(lower)
+    solved = torch.linalg.solve_triangular(lower.mT, units.mT, upper=True).mT
+    weights[rows] = _reverse(pattern, solved, rows).where(is_sound[:, None, None], 0.0)
+    return (slots, lower) if len(table.blocks) == len(pattern.blocks) else None
+
+
+def adjoint(
+    pattern: Pattern,
+    table: PairTable,
+    values: Tensor,
+    diagonal: Tensor,
+    jitter: Tensor,
+    weights: Tensor,
+    by_weights: Tensor,
+    memo: Any,
+) -> tuple[Tensor, Tensor]:
+    """The cotangents of `values` and `diagonal` that come from the table's rows."""
+    slots = memo[0] if memo else _square_slots(pattern, table)
+    lower = memo[1] if memo else _cholesky(pattern, table, slots, values, diagonal, jitter)[0]
+    rows = _members(table)
+    u, cotangent = (_reversed_rows(pattern, part, rows).double() for part in (weights, by_weights))
+    # One before the row's own position, a half at it, and zero after it and for padding members.
+    taper = (pattern.lengths[rows].unsqueeze(-1) - 0.5 - _positions(pattern)).clamp(0, 1)
+    taper = taper * (table.blocks >= 0).unsqueeze(-1)
+    v = torch.linalg.solve_triangular(lower, cotangent.mT, upper=False) * taper.mT
+    by_block = torch.linalg.solve_triangular(lower.mT, v, upper=True) @ -u
+    by_own = by_block.diagonal(dim1=-2, dim2=-1).mul_(1 + jitter.unsqueeze(-1))
+
+    variables = _reversed_rows(pattern, pattern.indices, rows[:, 0])
+    by_diagonal = lower.new_zeros(len(diagonal)).index_add_(0, variables.flatten(), by_own.flatten())
+    by_values = lower.new_zeros(len(values)).scatter_add_(0, slots, by_block.flatten())
+    return by_values, by_diagonal
+
+
+def _distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """The distinct values of `keys`, all below `bound`, and the int32 place of each key among them."""
+    if bound > 4 * keys.numel():
+        values, places = keys.unique(return_inverse=True)
+        return values, places.int()
+    is_present = keys.new_zeros(bound, dtype=torch.bool).index_fill_(0, keys.flatten(), True)
+    return is_present.nonzero()[:, 0], is_present.cumsum(0, dtype=torch.int32).take(keys) - 1
+
+
+def _cholesky(
+    pattern: Pattern, table: PairTable, slots: Tensor, values: Tensor, diagonal: Tensor, jitter: Tensor
+) -> tuple[Tensor, Tensor]:
+    leaders = table.blocks[:, 0]
+    blocks = values.double().index_select(0, slots).view(-1, pattern.width, pattern.width)
+    is_entry = _positions(pattern) < pattern.lengths[leaders].unsqueeze(-1)
+    own = blocks.diagonal(dim1=-2, dim2=-1)
+    totals = (own + diagonal[_reversed_rows(pattern, pattern.indices, leaders)]) * (1 + jitter.unsqueeze(-1))
+    # The padding becomes an identity; the factorisation reads only the lower triangle.
+    blocks.mul_(is_entry.unsqueeze(-1))
+    own.copy_(totals.where(is_entry, 1.0))
+    lower, failures = torch.linalg.cholesky_ex(blocks)
+    return lower, (failures == 0) & (lower.diagonal(dim1=-2, dim2=-1) ** 2 > MIN_PIVOT * own).all(-1)
+
+
+def _members(table: PairTable) -> Tensor:
+    """Each block's rows, with the first standing in for the padding."""
+    return table.blocks.where(table.blocks >= 0, table.blocks[:, :1])
+
+
+def _positions(pattern: Pattern) -> Tensor:
+    return torch.arange(pattern.width, device=pattern.indices.device)
+
+
+def _square_slots(pattern: Pattern, table: PairTable) -> Tensor:
+    positions = _positions(pattern)
+    i, j = positions.maximum(positions.unsqueeze(-1)), positions.minimum(positions.unsqueeze(-1))
+    entries = (i * (i + 1) // 2 + j).flatten()
+    return table.slots.gather(1, entries.expand(len(table.slots), -1)).flatten().long()
+
+
+def _reversed_rows(pattern: Pattern, array: Tensor, rows: Tensor) -> Tensor:
+    return _reverse(pattern, array[rows], rows)
+
+
+def _reverse(pattern: Pattern, entries: Tensor, rows: Tensor) -> Tensor:
+    """Switch between a row's order, with its own variable first, and its block's. Padding becomes zero."""
+    source = pattern.lengths[rows].unsqueeze(-1) - 1 - _positions(pattern)
+    return entries.gather(-1, source.clamp_min(0)).where(source >= 0, 0)

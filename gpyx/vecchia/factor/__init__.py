@@ -1,0 +1,1 @@
+"""The sparse inverse Cholesky factor of a graph, and its algebra."""

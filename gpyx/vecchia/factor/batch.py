@@ -1,0 +1,43 @@
+"""A kernel, inputs, noise and outer scale, whose batch shapes broadcast, taken one member at a time."""
+
+from collections.abc import Iterator
+from itertools import starmap
+from typing import NamedTuple
+
+import torch
+from gpytorch.kernels import Kernel
+from torch import Tensor
+
+from gpyx.linalg.members import Members, compact
+from gpyx.vecchia.factor.covariance import MemberKernel
+
+
+class Problem(NamedTuple):
+    """The model and the rows of one member of a batch."""
+
+    kernel: MemberKernel
+    x: Tensor  # (n, d)
+    noise: Tensor  # (n,)
+    scale: Tensor  # ()
+
+
+class Batch:
+    """Axes that were made by expanding count in `shape`, but add no `members`."""
+
+    def __init__(self, kernel: Kernel, x: Tensor, noise: Tensor, scale: Tensor) -> None:
+        self.shape = torch.broadcast_shapes(kernel.batch_shape, x.shape[:-2], noise.shape[:-1], scale.shape)
+        self.kernel, self.x, self.noise, self.scale = (
+            kernel,
+            compact(x, 2),
+            compact(noise, 1),
+            compact(scale, 0),
+        )
+        self.members = members = Members(
+            kernel.batch_shape, self.x.shape[:-2], self.noise.shape[:-1], self.scale.shape
+        )
+        self.kernels = [MemberKernel(kernel, members.shape, index) for index in members.indices]
+        self.inputs = members.unbind(self.x, 2)
+
+    def __iter__(self) -> Iterator[Problem]:
+        noise, scale = self.members.unbind(self.noise, 1), self.members.unbind(self.scale, 0)
+        return starmap(Problem, zip(self.kernels, self.inputs, noise, scale, strict=True))

@@ -1,0 +1,183 @@
+"""One member of a possibly batched base kernel, evaluated on pairs of rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from gpytorch.kernels import AdditiveKernel, Kernel
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gpyx.guards.adjoints import first_order
+from gpyx.kernels.profiles import evaluate_profile
+from gpyx.kernels.tree import (
+    OutputKernel,
+    StationaryTerm,
+    metric_coordinates,
+    output_indices,
+    select_active_dims,
+    split_outputs,
+    stationary_terms,
+)
+from gpyx.vecchia.graph.outputs import OutputPointSet, with_outputs
+from gpyx.vecchia.graph.points import PointSet
+
+PairFunction = Callable[[Tensor, Tensor], Tensor]
+
+_MAX_TILE_ENTRIES = 2**17
+_MIN_COLUMNS_FOR_ALL_PAIRS = 10
+_PROBE_ROWS = 37
+
+
+@dataclass(frozen=True)
+class MemberKernel:
+    """Entry `index` of `kernel`, broadcast to `batch_shape`. Inputs are `(n, d)`.
+
+    Indexing the kernel itself would copy its parameters and so lose their gradients.
+    """
+
+    kernel: Kernel
+    batch_shape: torch.Size
+    index: tuple[int, ...]
+
+    @torch.no_grad()
+    def metric(self, x: Tensor) -> Tensor:
+        """As `metric_coordinates`, detached. With several outputs, a last column tells them apart."""
+        coordinates = self._pick(metric_coordinates(self.kernel, x.detach()), 2)
+        outputs = output_indices(self.kernel, x)
+        return coordinates if outputs is None else with_outputs(coordinates, outputs)
+
+    def point_set(self, x: Tensor) -> PointSet:
+        """The rows of `x`, ready for searches in the kernel's metric."""
+        return (PointSet if output_indices(self.kernel, x) is None else OutputPointSet)(self.metric(x))
+
+    def terms(self, x: Tensor) -> list[StationaryTerm] | None:
+        """As `stationary_terms`, in float64."""
+        terms = stationary_terms(self.kernel, x.double())
+        return terms and [
+            StationaryTerm(profile, self._pick(coordinates, 2), self._pick(variance, 0).double())
+            for profile, coordinates, variance in terms
+        ]
+
+    def variances(self, x: Tensor) -> Tensor:
+        """The prior variance of each row."""
+        return self.on_pairs(x)(*[torch.arange(len(x), device=x.device)] * 2)
+
+    def on_pairs(self, x: Tensor) -> PairFunction:
+        """The function from row numbers `left` and `right`, each `(pairs,)`, to their covariances."""
+        if terms := self.terms(x):
+            return _summed([partial(_term_on_pairs, term) for term in terms])
+        if type(self.kernel).forward is OutputKernel.forward:
+            return self._on_pairs_of_outputs(select_active_dims(self.kernel, x))
+        if type(self.kernel).forward is AdditiveKernel.forward and output_indices(self.kernel, x) is not None:
+            active = select_active_dims(self.kernel, x)
+            return _summed([replace(self, kernel=part).on_pairs(active) for part in self.kernel.kernels])
+        if self._computes_diagonals(x):
+            return lambda left, right: self._diagonal(x.index_select(0, left), x.index_select(0, right))
+
+        def in_tiles(left: Tensor, right: Tensor) -> Tensor:
+            # Consecutive pairs share most of their rows, so a small matrix holds them all.
+            if len(left) <= _MAX_TILE_ENTRIES:
+                (rows, i), (columns, j) = (side.unique(return_inverse=True) for side in (left, right))
+                if len(rows) * len(columns) <= _MAX_TILE_ENTRIES:
+                    return self._matrix(x[rows], x[columns])[i, j]
+            return torch.cat([in_tiles(*part) for part in zip(left.chunk(4), right.chunk(4), strict=True)])
+
+        return in_tiles
+
+    def _on_pairs_of_outputs(self, x: Tensor) -> PairFunction:
+        locations, outputs = split_outputs(x, self.kernel.num_outputs)
+        between_locations = replace(self, kernel=self.kernel.base_kernel).on_pairs(locations)
+        table = self._pick(self.kernel.output_covariance, 2).flatten()
+        starts = outputs * self.kernel.num_outputs
+
+        def on_pairs(left: Tensor, right: Tensor) -> Tensor:
+            left, right = left.long(), right.long()
+            entries = starts.gather(0, left).add_(outputs.gather(0, right))
+            return table.gather(0, entries) * between_locations(left, right)
+
+        return on_pairs
+
+    @torch.no_grad()
+    def _computes_diagonals(self, x: Tensor) -> bool:
+        """Whether `diag=True` is right for two different inputs, and builds no matrix on the way.
+
+        GPyTorch lets a kernel ignore that argument, and users' kernels often assume equal inputs with it.
+        """
+        # Rows may be stored with near ones together, so the pairs are at all gaps.
+        steps = torch.arange(_PROBE_ROWS, device=x.device)
+        rows, gaps = steps * len(x) // _PROBE_ROWS, 1 + steps**3 * len(x) // (2 * _PROBE_ROWS**3)
+        first, second = x[rows], x[(rows + gaps) % len(x)]
+        with _SquareSpotter() as spotter:
+            diagonal = self._diagonal(first, second)
+        expected, epsilon = self._matrix(first, second).diagonal(), torch.finfo(diagonal.dtype).eps
+        error, size, variation = (
+            part.norm() for part in (diagonal - expected, expected, self._diagonal(first, first) - expected)
+        )
+        tolerance = torch.minimum(epsilon**0.4 * size, 0.1 * variation + 10 * epsilon * size)
+        return not spotter.has_seen and bool(error <= tolerance)
+
+    def _diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        x1, x2 = (x.expand(*self.kernel.batch_shape, -1, -1) for x in (x1, x2))
+        return self._pick(self.kernel(x1, x2, diag=True).to_dense(), 1)
+
+    def _matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return self._pick(self.kernel(x1, x2).to_dense(), 2)
+
+    def _pick(self, tensor: Tensor, event_dims: int) -> Tensor:
+        if tensor.dim() == event_dims:
+            return tensor
+        return tensor.expand((*self.batch_shape, *tensor.shape[tensor.dim() - event_dims :]))[self.index]
+
+
+def _summed(parts: list[PairFunction]) -> PairFunction:
+    return lambda left, right: reduce(torch.add, (part(left, right) for part in parts))
+
+
+def _term_on_pairs(term: StationaryTerm, left: Tensor, right: Tensor) -> Tensor:
+    (n, d), left, right = term.coordinates.shape, left.long(), right.long()
+    if d < _MIN_COLUMNS_FOR_ALL_PAIRS or not 1 < n**2 <= 8 * len(left):
+        return term.variance * _ProfileOnPairs.apply(term.profile, term.coordinates, left, right)
+    # So many of the pairs are wanted that computing every distance is quicker than gathering each column.
+    low, high = left.minimum(right), left.maximum(right)
+    places = (low * (2 * n - 3 - low) >> 1).add_(high).masked_fill_(low == high, 0)
+    distances = torch.nn.functional.pad(torch.pdist(term.coordinates), (1, 0)).gather(0, places)
+    return term.variance * evaluate_profile(term.profile, distances.square())[0]
+
+
+class _ProfileOnPairs(torch.autograd.Function):
+    """Works a column at a time with the profile's own slope, which is several times faster than autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, profile: int, coordinates: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        squared_distances, differences = coordinates.new_zeros(len(left)), []
+        for column in coordinates.mT.contiguous():
+            differences.append(column.gather(0, left).sub_(column.gather(0, right)))
+            squared_distances.addcmul_(differences[-1], differences[-1])
+        values, slopes = evaluate_profile(profile, squared_distances)
+        ctx.num_rows = len(coordinates)
+        ctx.save_for_backward(left, right, slopes, *differences)
+        return values
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, slopes, *differences = ctx.saved_tensors
+        by_columns, by_squares = slopes.new_zeros(len(differences), ctx.num_rows), by_values * slopes
+        for by_column, difference in zip(by_columns, differences, strict=True):
+            pulls = by_squares * difference
+            by_column.scatter_add_(0, left, pulls).scatter_add_(0, right, pulls.neg_())
+        return None, 2 * by_columns.mT, None, None
+
+
+class _SquareSpotter(TorchFunctionMode):
+    """Notices a tensor with a row and a column for each probe row."""
+
+    has_seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.has_seen |= isinstance(result, Tensor) and result.shape.count(_PROBE_ROWS) > 1
+        return result

@@ -1,0 +1,152 @@
+"""Differentiable algebra with a sparse factor W, given as a pattern and weights `(rows, width)`.
+
+Columns are `(n, k)`. Sums are taken in float64, and results have the dtype of the columns.
+Products and solves cost O(rows width k).
+"""
+
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor
+
+from gpyx.guards.adjoints import first_order
+from gpyx.vecchia.backends import choice as backends
+from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.torch import sparse as portable_sparse
+
+_MAX_CHUNK_ENTRIES = 2**23
+
+
+def whiten(pattern: Pattern, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """W @ columns, and each row's first weight. Together, their cotangents fill one array and not two."""
+    return _Whiten.apply(pattern, weights, columns)
+
+
+def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
+    """W @ columns."""
+    return whiten(pattern, weights, columns)[0]
+
+
+def multiply_transposed(
+    pattern: Pattern, weights: Tensor, columns: Tensor, size: int | None = None
+) -> Tensor:
+    """W.T @ columns, where W has `size` columns. By default it is square."""
+    return _MultiplyTransposed.apply(pattern, weights, columns, size or len(weights))
+
+
+def solve(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
+    """inv(W) @ columns."""
+    return _Solve.apply(pattern, weights, columns, False)
+
+
+def solve_transposed(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
+    """inv(W.T) @ columns."""
+    return _Solve.apply(pattern, weights, columns, True)
+
+
+def variances(pattern: Pattern, weights: Tensor) -> Tensor:
+    """The diagonal of inv(W.T @ W), exactly. Near-linear in maximin order; its gradient is quadratic."""
+    return _Variances.apply(pattern, weights)
+
+
+def triangle_variances(factor: scipy.sparse.csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
+    """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
+    lower = scipy.sparse.csr_array(factor[sequence][:, sequence].sorted_indices())
+    targets = sequence.argsort()[first:]
+    is_small = len(sequence) <= 2 * backends.MAX_PORTABLE_ROWS
+    return torch.from_numpy(
+        (portable_sparse if is_small else compiled("sparse")).inverse_diagonal(lower, targets)
+    )
+
+
+def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
+    """The entries of `left @ right.T` that lie in the pattern, in float64. Not differentiable."""
+    return _backend(pattern).sampled_outer(pattern, left, right)
+
+
+def _backend(pattern: Pattern) -> ModuleType:
+    return compiled("sparse") if has_compiled_rows(pattern) else portable_sparse
+
+
+def _solve_on_host(pattern: Pattern, *arguments: Any) -> Tensor:
+    """The recursion over the rows is sequential, and so suits no GPU."""
+    host = pattern.on(torch.device("cpu"))
+    return _backend(host).solve(host, *arguments).to(pattern.indices.device)
+
+
+class _Whiten(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.pattern = pattern
+        ctx.save_for_backward(weights, columns)
+        return _backend(pattern).multiply(pattern, weights, columns), weights[:, 0].clone()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_product: Tensor, by_first: Tensor) -> tuple[Tensor | None, ...]:
+        (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
+        by_weights = by_columns = None
+        if ctx.needs_input_grad[1]:
+            by_weights = sampled_outer(ctx.pattern, by_product, columns)
+            by_weights[:, 0] += by_first
+        if ctx.needs_input_grad[2]:
+            by_columns = backend.multiply_transposed(ctx.pattern, weights, by_product, len(columns))
+        return None, by_weights, by_columns
+
+
+class _MultiplyTransposed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(weights, columns)
+        return _backend(pattern).multiply_transposed(pattern, weights, columns, size)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
+        (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
+        by_weights = sampled_outer(ctx.pattern, columns, by_product)
+        return None, by_weights, backend.multiply(ctx.pattern, weights, by_product), None
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
+        solution = _solve_on_host(pattern, weights, columns, transposed)
+        ctx.pattern, ctx.transposed = pattern, transposed
+        ctx.save_for_backward(weights, solution)
+        return solution
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
+        weights, solution = ctx.saved_tensors
+        by_columns = _solve_on_host(ctx.pattern, weights, by_solution, not ctx.transposed)
+        sides = (solution, -by_columns) if ctx.transposed else (-by_columns, solution)
+        return None, sampled_outer(ctx.pattern, *sides), by_columns, None
+
+
+class _Variances(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pattern: Pattern, weights: Tensor) -> Tensor:
+        ctx.pattern = pattern
+        ctx.save_for_backward(weights)
+        host = pattern.on(torch.device("cpu"))
+        factor = portable_sparse.to_scipy(host, weights, len(weights))
+        return triangle_variances(factor, host.order.numpy()).to(weights)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_variances: Tensor) -> tuple[None, Tensor]:
+        (weights,), pattern = ctx.saved_tensors, ctx.pattern
+        total, n = torch.zeros_like(weights), len(weights)
+        for rows in by_variances.nonzero()[:, 0].split(max(1, _MAX_CHUNK_ENTRIES // n)):
+            units = (torch.arange(n, device=rows.device).unsqueeze(-1) == rows).double()
+            roots = solve_transposed(pattern, weights, units)
+            covariances = solve(pattern, weights, roots)
+            total -= 2 * sampled_outer(pattern, roots * by_variances[rows], covariances)
+        return None, total

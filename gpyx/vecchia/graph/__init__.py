@@ -1,0 +1,1 @@
+"""Who comes first, and who is conditioned on whom."""

@@ -1,0 +1,135 @@
+"""Exact maximin ordering and nearest neighbours. Ties go to the lower index, so results are reproducible."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gpyx.guards.checks import require_finite, require_small
+from gpyx.vecchia.backends.choice import MAX_PORTABLE_ROWS, compiled
+from gpyx.vecchia.backends.torch import search as brute_force
+from gpyx.vecchia.backends.tree import Cells, Tree, build_cells, build_tree
+
+MAX_BRUTE_FORCE_PAIRS = {"cpu": MAX_PORTABLE_ROWS**2, "cuda": 2**36}
+"""Above this many pairs of points and queries, the search walks a tree on the host."""
+
+MAX_TREE_DIMENSION = 3
+"""In more dimensions a tree prunes too little: the CPU scans large cells, and a GPU uses brute force."""
+
+
+class PointSet:
+    """Searches among the float64 rows of `points`, `(n, d)`. Results are on their device."""
+
+    def __init__(self, points: Tensor) -> None:
+        self.points = points
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @property
+    def locations(self) -> Tensor:
+        """The columns that place a point."""
+        return self.points
+
+    @cached_property
+    def tree(self) -> Tree:
+        return build_tree(self.points.cpu().numpy())
+
+    @cached_property
+    def cells(self) -> Cells:
+        return build_cells(self.points.cpu().numpy())
+
+    @cached_property
+    def spatial_order(self) -> Tensor:
+        """The rows, with near ones close together, which is the order that suits the caches."""
+        if len(self) <= MAX_PORTABLE_ROWS:
+            return torch.arange(len(self), device=self.points.device)
+        return torch.from_numpy(self.tree.spatial_order).to(self.points.device)
+
+    def maximin(self) -> Tensor:
+        """Start at the row nearest the mean, and always take the row farthest from those taken."""
+        first = central_rows(self.points)
+        if len(self) <= MAX_PORTABLE_ROWS:
+            return brute_force.maximin(self.points, first)
+        if self._suits_brute_force(self.points):
+            return brute_force.maximin_in_rounds(self.points, first)
+        if not self._suits_tree:
+            return compiled("scan").maximin(self.cells, self.points, int(first))
+        return compiled("search").maximin(self.tree, self.points, int(first)).to(self.points.device)
+
+    def nearest_earlier(self, order: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
+        """For each position of `order`, or each of `rows`, the `count` nearest earlier positions.
+
+        They are int32, padded with -1. The search is quickest if consecutive `rows` are near each other.
+        """
+        positions = inverse_permutation(order)
+        if rows is not None:
+            return self._nearest(positions, self.points[rows], positions[rows], count)
+        limits = positions[self.spatial_order]
+        found = self._nearest(positions, self.points[self.spatial_order], limits, count)
+        return found.index_select(0, inverse_permutation(limits))
+
+    def nearest(self, queries: Tensor, count: int) -> Tensor:
+        """For each of `queries`, `(t, d)`, the `count` nearest rows: int32, padded with -1."""
+        rows = torch.arange(len(self), device=queries.device)
+        return self._nearest(rows, queries, rows.new_full((len(queries),), len(self)), count)
+
+    def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        require_small((len(queries), count), "The table of neighbours", "Use fewer neighbours.")
+        if self._suits_brute_force(queries):
+            return brute_force.nearest(self.points[inverse_permutation(ranks)], queries, limits, count)
+        if not self._suits_tree:
+            return compiled("scan").nearest(self.cells, self.points, ranks, queries, limits, count)
+        return compiled("search").nearest(self.tree, ranks, queries, limits, count).to(queries.device)
+
+    def _suits_brute_force(self, queries: Tensor) -> bool:
+        is_small = len(self) * len(queries) <= MAX_BRUTE_FORCE_PAIRS.get(queries.device.type, 2**30)
+        return is_small or not (queries.is_cpu or self._suits_tree)
+
+    @property
+    def _suits_tree(self) -> bool:
+        # A scan tests every cell's box, so with enough rows the tree wins again.
+        n, d = self.points.shape
+        return d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d
+
+
+def central_rows(points: Tensor) -> Tensor:
+    """The row nearest the mean of `points`, `(*batch, n, d)`."""
+    return brute_force.squared_distances(points.mean(-2, keepdim=True), points).squeeze(-2).argmin(-1)
+
+
+def inverse_permutation(order: Tensor) -> Tensor:
+    """Along the last axis."""
+    numbers = torch.arange(order.shape[-1], device=order.device, dtype=order.dtype)
+    return torch.empty_like(order).scatter_(-1, order.long(), numbers.expand_as(order))
+
+
+def maximin_order(x: Tensor) -> Tensor:
+    """Order the rows of `x`, `(n, d)`, so that each is as far as possible from all earlier ones.
+
+    Entry i of the result is the row at position i; the first is the row nearest the mean.
+    Exact. Cost: about O(n log n) where the points fill few dimensions, and O(n^2 d) at worst.
+    """
+    points = _as_points(x)
+    return points.maximin() if len(points) else torch.empty(0, dtype=torch.int64, device=points.points.device)
+
+
+def ordered_neighbors(x: Tensor, m: int) -> Tensor:
+    """For each row of `x`, `(n, d)`, the `m` nearest earlier rows: `(n, m)`, nearest first, padded with -1.
+
+    Exact. Cost: about O(n m log n) where the points fill few dimensions, and O(n^2 d) at worst.
+    """
+    if m < 0:
+        raise ValueError(f"m must not be negative; got {m}.")
+    points = _as_points(x)
+    order = torch.arange(len(points), device=points.points.device)
+    return points.nearest_earlier(order, m).long() if len(points) else order.new_empty(0, m)
+
+
+def _as_points(x: Tensor) -> PointSet:
+    points = x.detach().double() if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64)
+    points = points.unsqueeze(-1) if points.dim() == 1 else points
+    if points.dim() != 2:
+        raise ValueError(f"x must have shape (rows, columns); got {tuple(points.shape)}.")
+    require_finite(points, "x")
+    return PointSet(points)
