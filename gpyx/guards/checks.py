@@ -12,6 +12,10 @@ MAX_DENSE_ENTRIES = 2**28
 """The most entries of any dense matrix or neighbour table: 2 GiB in float64, or 16,384 rows squared."""
 
 
+class NumericalError(ValueError):
+    """Values that are not finite, or a matrix that cannot be factored. An optimiser backs away from them."""
+
+
 def require_finite(values: Tensor, name: str, advice: str = "Drop or impute that row.") -> None:
     """Refuse NaN or infinity in `values` of shape `(*batch, n, k)`, naming the first bad row."""
     # One reduction settles the usual case; an overflow of the sum falls through to the full test.
@@ -19,7 +23,7 @@ def require_finite(values: Tensor, name: str, advice: str = "Drop or impute that
         return
     bad_rows = (~values.isfinite()).any(-1).nonzero()
     if len(bad_rows):
-        raise ValueError(f"Row {int(bad_rows[:, -1].min())} of {name} holds NaN or infinity. {advice}")
+        raise NumericalError(f"Row {int(bad_rows[:, -1].min())} of {name} holds NaN or infinity. {advice}")
 
 
 def require_small(shape: Sequence[int], what: str, advice: str) -> None:
