@@ -13,7 +13,7 @@ from torch import Tensor
 from gpyx.data import as_vector, new_inputs
 from gpyx.models.base import ReadyModel
 from gpyx.observations.families import Bernoulli
-from gpyx.results.prediction import as_prediction
+from gpyx.results.response import as_prediction
 from gpyx.results.scores import known_targets
 
 __all__ = ["band", "calibration", "maps"]

@@ -12,9 +12,9 @@ from scipy import integrate, stats
 
 import gpyx
 import gpyx.plot
-from gpyx.bayes.conjugate_gp import StudentPrediction
 from gpyx.observations.families import Poisson
-from gpyx.results.prediction import ResponsePrediction
+from gpyx.results.response import ClassPrediction, ResponsePrediction
+from gpyx.results.student import StudentPrediction
 from tests.support import StockGP, assert_near, wave
 
 X, Y = wave(120)
@@ -160,7 +160,7 @@ def test_calibration_shows_overconfidence(spread, gap):
 
 def test_calibration_of_two_classes():
     probability = torch.rand(50_000)
-    ax = gpyx.plot.calibration(gpyx.models.rvm.ClassPrediction(probability), torch.rand(50_000) < probability)
+    ax = gpyx.plot.calibration(ClassPrediction(probability), torch.rand(50_000) < probability)
     np.testing.assert_allclose(*ax.lines[1].get_data(), atol=0.03)
 
 

@@ -1,8 +1,8 @@
 """Posterior draws of a model's parameters, and the predictions that average over them."""
 
 import warnings
-from collections.abc import Callable
 from copy import deepcopy
+from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,20 @@ from gpyx.guards.checks import checked_count
 from gpyx.guards.notices import each_warning_once
 from gpyx.linalg.low_rank import singular_root
 from gpyx.models.base import ReadyModel
-from gpyx.results.kinds import MixturePrediction
-from gpyx.results.prediction import as_prediction
+from gpyx.results.mixture import MixturePrediction, Reader
+from gpyx.results.prediction import Prediction
+from gpyx.results.response import as_prediction
 
 MAX_R_HAT, MAX_DIVERGENT_SHARE = 1.2, 0.05
-"""Beyond either, a run of 100 draws or more gives a warning."""
+"""Beyond either, a run of `MIN_JUDGED_DRAWS` or more gives a warning."""
+
+MIN_JUDGED_DRAWS = 100
+
+_ROUNDING = 1e-12
+"""A parameter whose draws vary by less than this share of its size is constant."""
+
+_SETTING_PARAMETERS = RLock()
+"""Predicting moves the one copy of the model from draw to draw, so threads take turns."""
 
 
 class PosteriorDraws:
@@ -63,16 +72,19 @@ class PosteriorDraws:
         }
         self.values = {name: draws.flatten(0, 1).to(dtype) for name, draws in by_chain.items()}
         self.beta = None if betas[0] is None else torch.stack(betas).to(dtype)  # type: ignore[arg-type]
-        # Ranks are safe from heavy tails. The diagonal of a correlation matrix does not vary.
+        # The diagnostics use ranks, which heavy tails cannot distort. Constant entries, such as the
+        # diagonal of a correlation matrix, have no ranks and count as perfectly mixed.
         self.effective_size, self.r_hat = {}, {}
         for name, draws in by_chain.items():
             ranks = draws.flatten(0, 1).argsort(0).argsort(0).view_as(draws).double()
-            varies = draws.std((0, 1)) > 1e-12 * draws.abs().mean((0, 1))
+            varies = draws.std((0, 1)) > _ROUNDING * draws.abs().mean((0, 1))
             self.effective_size[name] = effective_sample_size(ranks).where(varies, len(self))
             self.r_hat[name] = split_gelman_rubin(ranks).where(varies, 1.0)
         self.num_divergences = num_divergences
         worst = max(ratio for ratios in self.r_hat.values() for ratio in ratios.flatten().tolist())
-        if len(self) >= 100 and (worst > MAX_R_HAT or num_divergences > MAX_DIVERGENT_SHARE * len(self)):
+        if len(self) >= MIN_JUDGED_DRAWS and (
+            worst > MAX_R_HAT or num_divergences > MAX_DIVERGENT_SHARE * len(self)
+        ):
             warnings.warn(
                 f"The chains may not have mixed: the largest r_hat is {worst:.2f}, and {num_divergences} of "
                 f"{len(self)} draws diverged. Draw more, or give the parameters tighter priors.",
@@ -82,7 +94,7 @@ class PosteriorDraws:
     def __len__(self) -> int:
         return len(self._positions)
 
-    def predict(self, x: Any, *, num_draws: int = 50, **options: Any) -> MixturePrediction:
+    def predict(self, x: Any, *, num_draws: int = 50, **options: Any) -> Prediction:
         """Average the model's predictions over evenly spaced draws. Cost: `num_draws` predictions.
 
         Args:
@@ -93,15 +105,14 @@ class PosteriorDraws:
         """
         checked_count(num_draws, "num_draws", 1)
         draws = np.linspace(0, len(self) - 1, min(num_draws, len(self))).round().astype(int)
-        family = None if options.get("noise") is False else getattr(self._model.likelihood, "family", None)
         x = x.clone() if isinstance(x, Tensor) else deepcopy(x)
 
-        def visit(numbers: list[int], read: Callable[[int, Any], Tensor]) -> list[Tensor]:
-            with holding_plans(self._model), each_warning_once():
+        def visit(numbers: list[int], read: Reader) -> list[Tensor]:
+            with _SETTING_PARAMETERS, holding_plans(self._model), each_warning_once():
                 self._set_middle()
                 return [read(k, self._predict_at(draws[k], x, options)).to(self._dtype) for k in numbers]
 
-        return MixturePrediction(visit, len(draws), family)
+        return MixturePrediction(visit, len(draws))
 
     @torch.no_grad()
     def _set_middle(self) -> None:
@@ -124,11 +135,11 @@ class PosteriorDraws:
         self._coefficients.append(mean.coefficients)
         return mean.beta
 
-    def _predict_at(self, draw: int, x: Any, options: dict[str, Any]) -> Any:
+    def _predict_at(self, draw: int, x: Any, options: dict[str, Any]) -> Prediction:
         model, inputs = self._model, self._model.train_inputs
         ParameterVector(model).set(self._positions[draw])
         if isinstance(model, ReadyModel):
-            # It integrates over beta exactly.
+            # A ready-made model integrates over beta exactly, and needs no draw of it.
             return model.predict(x, **options)
         x = new_inputs(x, inputs[0], None)
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):

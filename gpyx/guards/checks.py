@@ -16,14 +16,24 @@ class NumericalError(ValueError):
     """Values that are not finite, or a matrix that cannot be factored. An optimiser backs away from them."""
 
 
-def require_finite(values: Tensor, name: str, advice: str = "Drop or impute that row.") -> None:
-    """Refuse NaN or infinity in `values` of shape `(*batch, n, k)`, naming the first bad row."""
+def require_finite(
+    values: Tensor,
+    name: str,
+    advice: str = "Drop or impute that row.",
+    columns: Sequence[object] | None = None,
+) -> None:
+    """Refuse NaN or infinity in `values` of shape `(*batch, n, k)`, naming the first such entry."""
     # One reduction settles the usual case; an overflow of the sum falls through to the full test.
     if values.detach().sum().isfinite():
         return
-    bad_rows = (~values.isfinite()).any(-1).nonzero()
-    if len(bad_rows):
-        raise NumericalError(f"Row {int(bad_rows[:, -1].min())} of {name} holds NaN or infinity. {advice}")
+    if len(bad := (~values.isfinite()).nonzero()):
+        row, column = bad[bad[:, -2].argmin(), -2:].tolist()
+        place = (
+            f" in column {columns[column] if columns else column!r}"
+            if columns or values.shape[-1] > 1
+            else ""
+        )
+        raise ValueError(f"Row {row} of {name} holds NaN or infinity{place}. {advice}")
 
 
 def require_small(shape: Sequence[int], what: str, advice: str) -> None:

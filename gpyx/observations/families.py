@@ -11,6 +11,17 @@ import torch
 from torch import Tensor, distributions
 from torch.nn.functional import logsigmoid
 
+_QUADRATURE_NODES = 33
+_LOGISTIC_RANGE = 16
+"""A logistic variable lies within this of zero, except with a probability of 2e-7."""
+
+_NARROW_LATENT = 1.5
+"""Below this standard deviation, a normal variable is narrower than a logistic one."""
+
+_SLOPE_STEP = 1e-4
+_MAX_RATE = 1e18
+"""NumPy draws counts as 64-bit integers, and refuses rates that could overflow them."""
+
 
 class Family(ABC):
     """The distribution of an observation y given f. Every method works elementwise, with broadcasting."""
@@ -21,6 +32,13 @@ class Family(ABC):
     @abstractmethod
     def distribution(self, latent: Tensor) -> distributions.Distribution:
         """Return p(y | f)."""
+
+    def draw(self, latent: Tensor, generator: np.random.Generator) -> Tensor:
+        """Return one y for each f. Torch's distributions cannot do this: they use the global generator."""
+        return latent.new_tensor(self._draw(latent.detach().cpu().double(), generator))
+
+    @abstractmethod
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray: ...
 
     def log_density(self, y: Tensor, latent: Tensor) -> Tensor:
         """Return log p(y | f)."""
@@ -55,6 +73,9 @@ class Bernoulli(Family):
     def distribution(self, latent: Tensor) -> distributions.Distribution:
         return distributions.Bernoulli(logits=latent, validate_args=False)
 
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        return generator.binomial(1, latent.sigmoid())
+
     def log_density(self, y: Tensor, latent: Tensor) -> Tensor:
         return logsigmoid((2 * y - 1) * latent)
 
@@ -68,15 +89,25 @@ class Bernoulli(Family):
         # The probability is P(f > e) for a logistic e. Integrate over the narrower of the two variables,
         # so that the integrand is smooth on the scale of the nodes.
         mean, sd = mean.unsqueeze(-1), variance.clamp_min(torch.finfo(mean.dtype).tiny).sqrt().unsqueeze(-1)
-        nodes, weights = map(mean.new_tensor, np.polynomial.hermite_e.hermegauss(33))
+        nodes, weights = map(mean.new_tensor, np.polynomial.hermite_e.hermegauss(_QUADRATURE_NODES))
         over_latent = (mean + sd * nodes).sigmoid() @ (weights / sqrt(2 * pi))
-        grid = torch.linspace(-16, 16, 33, dtype=mean.dtype, device=mean.device)
+        grid = torch.linspace(
+            -_LOGISTIC_RANGE, _LOGISTIC_RANGE, _QUADRATURE_NODES, dtype=mean.dtype, device=mean.device
+        )
         density = grid.sigmoid() * (-grid).sigmoid()
         over_logistic = torch.special.ndtr((mean - grid) / sd.clamp_min(1)) @ (density / density.sum())
-        return torch.where(sd[..., 0] < 1.5, over_latent, over_logistic).clamp(0, 1)
+        return torch.where(sd[..., 0] < _NARROW_LATENT, over_latent, over_logistic).clamp(0, 1)
 
     def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
         return self.predictive_mean(mean, variance) * self.predictive_mean(-mean, variance)
+
+    def probability_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        """Return the variance of p = sigmoid(f): that of y, less the expectation of p (1 - p)."""
+        centre, spread = mean.double(), variance.double()
+        # That expectation is the slope of the expectation of p.
+        above, below = (self.predictive_mean(centre + step, spread) for step in (_SLOPE_STEP, -_SLOPE_STEP))
+        slope = (above - below) / (2 * _SLOPE_STEP)
+        return (self.predictive_variance(centre, spread) - slope).clamp_min(0).to(mean)
 
     def is_possible(self, y: Tensor) -> Tensor:
         return (y == 0) | (y == 1)
@@ -98,6 +129,10 @@ class Beta(Family):
     def distribution(self, latent: Tensor) -> distributions.Distribution:
         return distributions.Beta(self.shape * latent.sigmoid(), self.shape * (-latent).sigmoid(), False)
 
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        parameters = self.shape.item() * torch.stack([latent, -latent]).sigmoid()
+        return generator.beta(*parameters.clamp_min(torch.finfo(latent.dtype).tiny))
+
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         a, b = self.shape * latent.sigmoid(), self.shape * (-latent).sigmoid()
         slope = a * b / self.shape
@@ -107,14 +142,8 @@ class Beta(Family):
         return Bernoulli().predictive_mean(mean, variance)
 
     def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
-        # With p = sigmoid(f), the expectation of p (1 - p) is the slope of that of p.
-        above, below = (
-            self.predictive_mean(mean.double() + step, variance.double()) for step in (1e-4, -1e-4)
-        )
-        within = (above - below) / 2e-4 * self.shape / (1 + self.shape)
-        return (
-            (Bernoulli().predictive_variance(mean.double(), variance.double()) - within).clamp_min(0).to(mean)
-        )
+        of_label = Bernoulli().predictive_variance(mean, variance)
+        return (of_label + self.shape * Bernoulli().probability_variance(mean, variance)) / (1 + self.shape)
 
     def is_possible(self, y: Tensor) -> Tensor:
         return (y > 0) & (y < 1)
@@ -153,6 +182,9 @@ class Poisson(_LogLink):
     def distribution(self, latent: Tensor) -> distributions.Distribution:
         return distributions.Poisson(latent.exp(), validate_args=False)
 
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        return generator.poisson(latent.exp().clamp_max(_MAX_RATE))
+
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         return y - latent.exp(), latent.exp()
 
@@ -170,6 +202,9 @@ class NegativeBinomial(_LogLink):
         return distributions.NegativeBinomial(
             self.shape, logits=latent - self.shape.log(), validate_args=False
         )
+
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        return generator.poisson(Gamma(self.shape)._draw(latent, generator).clip(max=_MAX_RATE))
 
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         logits = latent - self.shape.log()
@@ -189,6 +224,9 @@ class Gamma(_LogLink):
 
     def distribution(self, latent: Tensor) -> distributions.Distribution:
         return distributions.Gamma(self.shape, self.shape * (-latent).exp(), validate_args=False)
+
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        return generator.gamma(self.shape.item(), latent.exp() / self.shape.item())
 
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         weight = self.shape * y * (-latent).exp()

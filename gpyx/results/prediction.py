@@ -1,122 +1,123 @@
-"""What `predict` returns."""
+"""What `predict` returns. `Prediction` is the interface, and itself the normal case."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
 from functools import cached_property
 from math import pi, sqrt
 from statistics import NormalDist
 from typing import Any
 
+import numpy as np
 import torch
-from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.data import as_floats
 from gpyx.guards.checks import require_small
-from gpyx.observations.families import Family
-from gpyx.observations.likelihood import LaplaceMarginal
+from gpyx.observations.families import Bernoulli, Family
 
-_INTERVAL_DRAWS = 4000
+_CRPS_DRAWS = 200
 
 
 class Prediction:
-    """A joint normal prediction at t rows, in the data's units. Variances are computed on first use.
+    """A joint prediction at t rows, in the data's units. Variances are computed on first use.
+
+    This class is the normal one, and its subclasses have the same interface. Only `sample` uses torch's
+    global generator; all else gives the same result on every call and in every thread.
+
+    Attributes:
+        family: The distribution of a non-Gaussian observation given its latent value, or None.
+        latent: The normal prediction of that value, on the scale of the link, where there is one.
 
     Args:
-        mean: `(t,)`.
+        mean: `(t,)`; or `(t, q)` for several outputs, which is then the shape of every result.
         covariances: Of independent parts that add up, such as the process, the trend and the noise.
     """
 
-    is_normal = True
+    family: Family | None = None
+    latent: Prediction | None = None
 
     def __init__(self, mean: Tensor, covariances: list[LinearOperator]) -> None:
         self.mean = mean
         self._covariances = covariances if len(mean) else []
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether `mean` is the probability of the second of two classes."""
+        return isinstance(self.family, Bernoulli)
+
     @cached_property
     def variance(self) -> Tensor:
         """The marginal variances, `(t,)`."""
-        return sum((part.diagonal() for part in self._covariances), torch.zeros_like(self.mean)).clamp_min(0)
+        parts = (part.diagonal().reshape_as(self.mean) for part in self._covariances)
+        return sum(parts, torch.zeros_like(self.mean)).clamp_min(0)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends, each `(t,)`, of the central interval with this probability."""
-        half_width = NormalDist().inv_cdf(1 - tail_probability(level)) * self.variance.sqrt()
-        return self.mean - half_width, self.mean + half_width
+        return self._interval(tail_probability(level))
 
     def log_density(self, y: Any) -> Tensor:
         """Of each row's own distribution at `y`, `(t,)`."""
         return self._log_density(as_targets(y, self.mean))
 
-    def _log_density(self, y: Tensor) -> Tensor:
-        return torch.distributions.Normal(self.mean, self.variance.sqrt(), validate_args=False).log_prob(y)
+    def crps(self, y: Any) -> Tensor:
+        """Each row's continuous ranked probability score at `y`: exact if normal, else from 200 draws."""
+        return self._crps(as_targets(y, self.mean))
 
     def sample(self, n: int = 1) -> Tensor:
         """Joint draws, `(n, t)`, from torch's global generator."""
         require_small((n, self.mean.numel()), "This sample", "Draw fewer at a time.")
-        return sum(
-            (part.zero_mean_mvn_samples(n) for part in self._covariances),
-            self.mean.expand(n, *self.mean.shape),
-        )
+        return self._sample(n)
+
+    def _interval(self, tail: float) -> tuple[Tensor, Tensor]:
+        half_width = -NormalDist().inv_cdf(tail) * self.variance.sqrt()
+        return self.mean - half_width, self.mean + half_width
+
+    def _log_density(self, y: Tensor) -> Tensor:
+        return torch.distributions.Normal(self.mean, self.variance.sqrt(), validate_args=False).log_prob(y)
+
+    def _crps(self, y: Tensor) -> Tensor:
+        return normal_crps(y - self.mean, self.variance.sqrt())
+
+    def _sample(self, n: int) -> Tensor:
+        centre = self.mean.expand(n, *self.mean.shape)
+        return sum((part.zero_mean_mvn_samples(n).reshape_as(centre) for part in self._covariances), centre)
+
+    def _marginal_draws(self, n: int, generator: np.random.Generator) -> Tensor:
+        """Independent draws from each row's own distribution, `(n, t)`."""
+        errors = self.mean.new_tensor(generator.standard_normal((n, *self.mean.shape)))
+        return self.mean + self.variance.sqrt() * errors
 
 
-class ResponsePrediction:
-    """A prediction of non-Gaussian observations, with the attributes of `Prediction`.
+class MultiOutputPrediction(Prediction):
+    """A normal prediction whose rows are the q outputs at each of t places, in the shape `(t, q)`."""
 
-    Attributes:
-        latent: The normal prediction on the scale of the link.
-        family: The distribution of an observation, given that.
+    def __init__(self, by_row: Prediction, num_outputs: int) -> None:
+        super().__init__(by_row.mean.view(-1, num_outputs), by_row._covariances)
+
+
+class NonNormalPrediction(Prediction, ABC):
+    """Lists what another distribution must define, so that none inherits a normal formula by oversight.
+
+    One that is not built from covariances defines `variance` too.
     """
 
-    def __init__(self, latent: Prediction, family: Family) -> None:
-        self.latent, self.family = latent, family
-        self.mean = family.predictive_mean(latent.mean, latent.variance)
+    @abstractmethod
+    def _interval(self, tail: float) -> tuple[Tensor, Tensor]: ...
 
-    @cached_property
-    def variance(self) -> Tensor:
-        return self.family.predictive_variance(self.latent.mean, self.latent.variance)
+    @abstractmethod
+    def _log_density(self, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _sample(self, n: int) -> Tensor: ...
+
+    @abstractmethod
+    def _marginal_draws(self, n: int, generator: np.random.Generator) -> Tensor: ...
 
     @torch.no_grad()
-    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """Quantiles of 4,000 seeded draws a row, so each tail's probability is right to about 0.003."""
-        rank, mean = int(tail_probability(level) * _INTERVAL_DRAWS), self.latent.mean
-        strata = torch.special.ndtri(
-            (torch.arange(_INTERVAL_DRAWS, device=mean.device) + 0.5).to(mean) / _INTERVAL_DRAWS
-        )
-        ends = []
-        with seeded(mean.device):
-            for centre, sd in zip(mean.split(500), self.latent.variance.sqrt().split(500), strict=True):
-                draws = self.family.distribution(centre.unsqueeze(-1) + sd.unsqueeze(-1) * strata).sample()
-                ends.append(
-                    torch.stack([draws.kthvalue(k).values for k in (rank + 1, _INTERVAL_DRAWS - rank)])
-                )
-        lower, upper = torch.cat(ends, 1)
-        return lower, upper
-
-    def log_density(self, y: Any) -> Tensor:
-        """By the trapezoidal rule, which resolves a likelihood up to 50 times narrower than the latent."""
-        y = as_targets(y, self.mean)
-        grid = torch.linspace(-8, 8, 801, dtype=y.dtype, device=y.device)
-        log_weights, parts = (-grid.square() / 2).log_softmax(0), []
-        for chunk in torch.stack([y, self.latent.mean, self.latent.variance.sqrt()]).split(2000, 1):
-            value, centre, sd = chunk.unsqueeze(-1)
-            parts.append((self.family.log_density(value, centre + sd * grid) + log_weights).logsumexp(-1))
-        return torch.cat(parts)
-
-    def sample(self, n: int = 1) -> Tensor:
-        return self.family.distribution(self.latent.sample(n)).sample()
-
-
-def as_prediction(source: Any) -> Any:
-    """What a likelihood or a model of GPyTorch returns, as a prediction. A prediction stays as it is."""
-    if isinstance(source, LaplaceMarginal):
-        latent = Prediction(source.moments()[0], [source.latent.lazy_covariance_matrix])
-        return ResponsePrediction(latent, source.family)
-    if isinstance(source, MultivariateNormal):
-        if len(source.event_shape) > 1:
-            raise TypeError("The distribution has several tasks. Select one, as in distribution[..., 0].")
-        return Prediction(source.mean, [source.lazy_covariance_matrix])
-    return source
+    def _crps(self, y: Tensor) -> Tensor:
+        # The score is E|X - y| - E|X - X'| / 2, for independent draws X and X'.
+        draws = self._marginal_draws(_CRPS_DRAWS, np.random.default_rng(0))
+        return (draws - y).abs().mean(0) - (draws - draws.roll(1, 0)).abs().mean(0) / 2
 
 
 def as_targets(y: Any, mean: Tensor) -> Tensor:
@@ -133,13 +134,11 @@ def normal_crps(errors: Tensor, deviations: Tensor) -> Tensor:
     return errors * torch.erf(z / sqrt(2)) + deviations * (sqrt(2) * (-z.square() / 2).exp() - 1) / sqrt(pi)
 
 
-@contextmanager
-def seeded(device: torch.device) -> Iterator[None]:
-    """Draw the same numbers on every call, and leave the user's stream as it was."""
-    is_cpu = device.type == "cpu"
-    with torch.random.fork_rng([] if is_cpu else [device]):
-        (torch.default_generator if is_cpu else torch.cuda.default_generators[device.index]).manual_seed(0)
-        yield
+def central_draws(draws: Tensor, tail: float, dim: int) -> Tensor:
+    """The two draws along `dim` that leave this share of them below and above, stacked in front."""
+    size = draws.shape[dim]
+    outside = int(tail * size)
+    return torch.stack([draws.kthvalue(rank, dim).values for rank in (outside + 1, size - outside)])
 
 
 def tail_probability(level: float) -> float:
@@ -147,3 +146,11 @@ def tail_probability(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"level is a probability between 0 and 1, such as 0.95; got {level}.")
     return (1 - level) / 2
+
+
+def __getattr__(name: str) -> Any:
+    if name != "ResponsePrediction":
+        raise AttributeError(name)
+    from importlib import import_module
+
+    return import_module("gpyx.results.response").ResponsePrediction

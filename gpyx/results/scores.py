@@ -6,16 +6,8 @@ import torch
 from torch import Tensor
 
 from gpyx.guards.checks import require_finite
-from gpyx.results.prediction import (
-    Prediction,
-    as_prediction,
-    as_targets,
-    normal_crps,
-    seeded,
-    tail_probability,
-)
-
-_CRPS_DRAWS = 200
+from gpyx.results.prediction import Prediction, as_targets, tail_probability
+from gpyx.results.response import as_prediction
 
 
 @torch.no_grad()
@@ -36,40 +28,29 @@ def scores(prediction: Any, y: Any, *, level: float = 0.95) -> dict[str, float]:
     from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 
     prediction, tail = as_prediction(prediction), tail_probability(level)
+    interval = prediction.interval(level)
     targets, is_known = known_targets(prediction, y)
     truth, mean, lower, upper = (
-        part[is_known].double().numpy(force=True)
-        for part in (targets, prediction.mean, *prediction.interval(level))
+        part[is_known].double().numpy(force=True) for part in (targets, prediction.mean, *interval)
     )
     pinball = mean_pinball_loss(truth, lower, alpha=tail) + mean_pinball_loss(truth, upper, alpha=1 - tail)
     return {
         "rmse": float(root_mean_squared_error(truth, mean)),
         "log_loss": -prediction.log_density(targets)[is_known].mean().item(),
-        "crps": _crps(prediction, targets)[is_known].mean().item(),
+        "crps": prediction.crps(targets)[is_known].mean().item(),
         "interval_score": float(pinball / tail),
         "coverage": float(((lower <= truth) & (truth <= upper)).mean()),
     }
 
 
-def known_targets(prediction: Any, y: Any) -> tuple[Tensor, Tensor]:
+def known_targets(prediction: Prediction, y: Any) -> tuple[Tensor, Tensor]:
     """`y` as a tensor like the prediction's mean, and where it is not NaN."""
-    if not hasattr(prediction, "interval"):
-        raise TypeError("Class probabilities have no intervals. Pass prediction.mean to sklearn.metrics.")
     mean, targets = prediction.mean, as_targets(y, prediction.mean)
     is_known = ~targets.isnan()
     if not is_known.any():
         raise ValueError("There is no target to compare with.")
     require_finite(targets.where(is_known, 0.0).reshape(len(mean), -1), "y", "Set it to NaN to leave it out.")
-    family = getattr(prediction, "family", None)
+    family = prediction.family
     if family is not None and not family.is_possible(targets[is_known]).all():
         raise ValueError(f"y must be {family.values}. For labels, pass y == model.classes[1].")
     return targets, is_known
-
-
-def _crps(prediction: Any, y: Tensor) -> Tensor:
-    if isinstance(prediction, Prediction) and prediction.is_normal:
-        return normal_crps(y - prediction.mean, prediction.variance.sqrt())
-    # Joint draws share their errors, so the pairs are of different draws at the same row.
-    with seeded(y.device):
-        draws = prediction.sample(_CRPS_DRAWS)
-    return (draws - y).abs().mean(0) - (draws - draws.roll(1, 0)).abs().mean(0) / 2
