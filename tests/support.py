@@ -51,11 +51,31 @@ def load_reference(name):
 
 
 def assert_near(actual, expected, tolerance=1e-9):
-    """The largest error is at most `tolerance` times the largest expected entry."""
+    """The largest error is at most `tolerance` times the largest expected entry. Not for variances."""
+    _assert_within(actual, expected, tolerance, lambda expected: expected.abs().max())
+
+
+def assert_each_near(actual, expected, tolerance=1e-9):
+    """Each error is at most `tolerance` times its own expected entry, so small variances count in full."""
+    _assert_within(actual, expected, tolerance, torch.abs)
+
+
+def assert_covariance_near(actual, expected, tolerance=1e-9):
+    """Each error is at most `tolerance` times the expected standard deviations of its row and its column."""
+
+    def sizes(expected):
+        deviations = expected.diagonal(dim1=-2, dim2=-1).sqrt()
+        return deviations.unsqueeze(-1) * deviations.unsqueeze(-2)
+
+    _assert_within(actual, expected, tolerance, sizes)
+
+
+def _assert_within(actual, expected, tolerance, sizes):
     actual, expected = torch.as_tensor(actual).detach().cpu(), torch.as_tensor(expected).detach().cpu()
     assert actual.shape == expected.shape
-    error, size = (actual - expected).abs().max(), expected.abs().max()
-    assert error <= tolerance * size, f"error {error:.3g} at size {size:.3g}"
+    error, size = torch.broadcast_tensors((actual - expected).abs(), sizes(expected))
+    worst = (error / size).where(error != 0, 0.0).argmax()
+    assert (error <= tolerance * size).all(), f"error {error.take(worst):.3g} at size {size.take(worst):.3g}"
 
 
 class LargestTensor(TorchDispatchMode):
