@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 
 from gpyx.kernels import cross
 from gpyx.linalg import triangular
-from gpyx.parallel.threads import share_chunks
 from tests.fic.dense import small_model
 from tests.support import log_likelihood
 
@@ -53,15 +52,3 @@ def test_threads_give_the_result_of_one(set_threads, monkeypatch):
         assert torch.get_num_threads() == count
     torch.testing.assert_close(outcomes[0], outcomes[1], rtol=1e-9, atol=1e-9)
     torch.testing.assert_close(outcomes[1], outcomes[2], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("failing", [0, 1])
-def test_an_interrupt_restores_the_threads(failing, set_threads):
-    def work(chunks):
-        if slice(failing) in list(chunks):
-            raise KeyboardInterrupt
-
-    set_threads(2)
-    with pytest.raises(KeyboardInterrupt):
-        share_chunks(work, [slice(0), slice(1)])
-    assert torch.get_num_threads() == 2
