@@ -9,7 +9,10 @@ from torch import Tensor
 from gpyx.bridge.means import orthonormalizer
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
-from gpyx.kernels.tree import MappedKernel, select_active_dims
+from gpyx.kernels.tree import Node
+
+_NARROWING = 4
+"""Each summand starts this much narrower than the last, since equal ones would stay equal."""
 
 
 def least_squares_residuals(columns: Tensor, y: Tensor) -> Tensor:
@@ -43,38 +46,21 @@ def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool
     Frozen parameters are kept, and so are those that the user has set, unless `overwrite` is true.
     """
 
-    def visit(kernel: Kernel, x: Tensor, variance: Tensor, width: float) -> None:
+    def visit(node: Node, variance: Tensor, width: float) -> None:
+        kernel, x = node
         if isinstance(kernel, CoregionalizationKernel):
             start_parameter(kernel, "outputscale", variance, overwrite=overwrite)
             if overwrite and kernel.raw_correlation.requires_grad:
                 kernel.raw_correlation.zero_()
-            base = kernel.base_kernel
-            visit(base, select_active_dims(base, x[..., :-1]), variance.new_ones(()), width)
-        elif isinstance(kernel, kernels.ScaleKernel) and variance.dim() > len(kernel.batch_shape):
-            # One scale serves all outputs, so a coregionalisation inside it takes their differences.
-            start_parameter(kernel, "outputscale", variance.min(), overwrite=overwrite)
-            visit(kernel.base_kernel, x, variance / variance.min(), width)
+            variance = variance.new_ones(())
         elif isinstance(kernel, kernels.ScaleKernel):
-            start_parameter(kernel, "outputscale", variance, overwrite=overwrite)
-            visit(kernel.base_kernel, x, torch.ones_like(variance), width)
-        elif isinstance(kernel, kernels.AdditiveKernel):
-            # Equal parts would have equal gradients, and so stay equal.
-            for index, part in enumerate(kernel.kernels):
-                visit(part, select_active_dims(part, x), variance / len(kernel.kernels), width / 4**index)
-        elif isinstance(kernel, kernels.ProductKernel):
-            for part in kernel.kernels:
-                visit(part, select_active_dims(part, x), variance, width)
-                variance = (
-                    torch.ones_like(variance)
-                    if isinstance(part, kernels.ScaleKernel | CoregionalizationKernel)
-                    else variance
-                )
-        elif isinstance(kernel, MappedKernel):
-            if isinstance(kernel, AnisotropicKernel):
-                spreads = column_spreads(x)
-                start_parameter(kernel, "stretch", spreads[0] / spreads[1:], overwrite=overwrite)
-            base = kernel.base_kernel
-            visit(base, select_active_dims(base, kernel.transform(x)), variance, width)
+            # If one scale serves several outputs, a coregionalisation inside it takes their differences.
+            scale = variance.min() if variance.dim() > len(kernel.batch_shape) else variance
+            start_parameter(kernel, "outputscale", scale, overwrite=overwrite)
+            variance = variance / scale
+        elif isinstance(kernel, AnisotropicKernel):
+            spreads = column_spreads(x)
+            start_parameter(kernel, "stretch", spreads[0] / spreads[1:], overwrite=overwrite)
         elif kernel.has_lengthscale and not isinstance(kernel, kernels.PeriodicKernel):
             if kernel.lengthscale.shape[-1] == x.shape[-1]:
                 spread = column_spreads(x) * x.shape[-1] ** 0.5
@@ -82,7 +68,16 @@ def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool
                 spread = x.var(-2, correction=0).sum().sqrt() if (x != x[0]).any() else x.new_ones(())
             start_parameter(kernel, "lengthscale", width * spread, overwrite=overwrite)
 
-    visit(kernel, select_active_dims(kernel, x), variance, 0.5)
+        for index, child in enumerate(node.children()):
+            if isinstance(kernel, kernels.AdditiveKernel):
+                visit(child, variance / len(kernel.kernels), width / _NARROWING**index)
+                continue
+            visit(child, variance, width)
+            # The first factor of a product that has a scale takes all of the variance.
+            if isinstance(child.kernel, kernels.ScaleKernel | CoregionalizationKernel):
+                variance = torch.ones_like(variance)
+
+    visit(Node.called_on(kernel, x), variance, width=0.5)
 
 
 @torch.no_grad()

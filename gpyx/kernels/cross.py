@@ -6,7 +6,7 @@ called on each chunk and differentiated by autograd. Both work in float64, whate
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from math import e, log2, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
-from gpyx.kernels.profiles import MATERN_12, MATERN_32, MATERN_52, RBF
+from gpyx.kernels.profiles import MATERN_12, PROFILES, RBF, evaluate_in_place, stretch
 from gpyx.kernels.tree import StationaryTerm, stationary_terms
 from gpyx.parallel.threads import share_chunks
 
@@ -24,6 +24,9 @@ CPU_CHUNK_ENTRIES = 2**18
 """Few enough that the arrays of one chunk stay in the cache."""
 GPU_CHUNK_ENTRIES = 2**25
 """Enough that launching a GPU kernel takes less time than running it."""
+_MIN_CHUNK_ROWS = 256
+_CANCELLATION = 1e-6
+"""A squared distance below this share of the points' squared norms has lost too many digits."""
 
 Totals = Sequence[Tensor | None]
 
@@ -31,7 +34,7 @@ Totals = Sequence[Tensor | None]
 def row_chunks(num_rows: int, entries_per_row: int, device: torch.device) -> list[slice]:
     """Cut the rows into at least one slice, of about equal lengths that suit the device."""
     entries = CPU_CHUNK_ENTRIES if device.type == "cpu" else GPU_CHUNK_ENTRIES
-    longest = max(entries // max(entries_per_row, 1), 256)
+    longest = max(entries // max(entries_per_row, 1), _MIN_CHUNK_ROWS)
     count = max(-(-num_rows // longest), 1)
     return [slice(num_rows * index // count, num_rows * (index + 1) // count) for index in range(count)]
 
@@ -133,35 +136,16 @@ class _Evaluate(torch.autograd.Function):
         return None, *ctx.cross.map_chunks_backward(pull_back)[1]
 
 
-# Coordinates are stretched so that each profile is a plain function of the distance.
-_STRETCH = {RBF: (log2(e) / 2) ** 0.5, MATERN_12: 1.0, MATERN_32: 3**0.5, MATERN_52: 5**0.5}
-# The derivative by the stretched squared distance, over the second result of `_profile`.
-_SLOPE = {RBF: -1 / log2(e), MATERN_12: -1 / 2, MATERN_32: -1 / 2, MATERN_52: -1 / 6}
-
-
 def _profile(profile: int, centres: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`profiles.evaluate_profile` with few temporaries, on points from `_augmented`.
-
-    Exponents stop at -200, which keeps slow subnormal numbers out of the products that follow. Torch's
-    `exp2` and `rsqrt` are two to three times faster than its `exp` and `sqrt` on AMD processors.
-    """
-    if profile == MATERN_12:
-        # This profile has a corner at zero, which would magnify the rounding of the expanded square.
-        distance = torch.cdist(centres[..., 2:], rows[..., 2:], compute_mode="donot_use_mm_for_euclid_dist")
-        decay = (distance * -log2(e)).clamp_min_(-200).exp2_()
-        return decay, (decay / distance).masked_fill_(distance < 1e-12, 0.0)
+    """`evaluate_in_place` between points from `_augmented`."""
     partners = torch.cat([centres[..., :2].flip(-1), -2 * centres[..., 2:]], -1)
-    if profile == RBF:
-        decay = (-partners @ rows.mT).clamp_(-200, 0).exp2_()
-        return decay, decay
-    squared = (partners @ rows.mT).clamp_(1e-30, (200 / log2(e)) ** 2)
-    distance = squared.rsqrt().mul_(squared)
-    if profile == MATERN_32:
-        decay = torch.mul(distance, -log2(e), out=squared).exp2_()
-        return torch.addcmul(decay, distance, decay, out=distance), decay
-    decay = (distance * -log2(e)).exp2_()
-    linear = torch.addcmul(decay, distance, decay, out=distance)
-    return torch.addcmul(linear, squared, decay, value=1 / 3, out=squared), linear
+    squared = partners @ rows.mT
+    if profile == MATERN_12:
+        # Its corner at zero would magnify the rounding of the expanded square, so near pairs are redone.
+        for pairs in (squared <= _CANCELLATION * centres[..., :1]).nonzero().split(CPU_CHUNK_ENTRIES):
+            *batch, i, j = pairs.unbind(-1)
+            squared[*batch, i, j] = (centres[*batch, i, 2:] - rows[*batch, j, 2:]).square_().sum(-1)
+    return evaluate_in_place(profile, squared)
 
 
 def _augmented(points: Tensor) -> Tensor:
@@ -185,12 +169,18 @@ class _Stationary(CrossKernel):
             self.inputs += (rows, centres, variance)
             # About the centres, so that one far row cannot cost the others their digits.
             origin = coordinates.detach()[..., : max(num_centres, 1), :].mean(-2, keepdim=True)
-            points = _augmented((coordinates.detach() - origin).mul_(_STRETCH[profile]))
+            points = _augmented((coordinates.detach() - origin).mul_(stretch(profile)))
             z, x = points.split(self.shape[-2:], -2)
             self._terms.append((profile, z, x, variance.detach()[..., None, None]))
 
     def map_chunks[Result](self, work: Callable[[Iterable[slice]], Result]) -> list[Result]:
-        return share_chunks(work, self.chunks()) if self.inputs[0].is_cpu else super().map_chunks(work)
+        # Once glibc has freed a block this large, it reuses one chunk's memory for the next instead of
+        # returning it to the system. That saves an eighth of the time; the block itself is never touched.
+        np.empty(31 * 2**20, dtype=np.uint8)
+        chunks = self.chunks()
+        # With too few chunks to keep half of the threads busy, torch does better by splitting each operation.
+        is_shared = self.inputs[0].is_cpu and 2 * len(chunks) >= torch.get_num_threads()
+        return share_chunks(work, chunks) if is_shared else [work(chunks)]
 
     def map_chunks_backward[Result](
         self, work: Callable[[Iterable[slice], Totals], Result]
@@ -226,7 +216,7 @@ class _Stationary(CrossKernel):
                     by_variance += (weights if profile == RBF else correlation.mul_(by_values)).sum((-2, -1))
                     by_variance += 0.0 if by_diagonal is None else by_diagonal.sum(-1)
                 if by_x is not None and by_z is not None:
-                    factor = variance * (2 * _SLOPE[profile] * _STRETCH[profile])
+                    factor = variance * (2 * PROFILES[profile].slope / stretch(profile))
                     by_z.addcmul_(_weighted_differences(z, weights @ chunk[..., 1:]), factor)
                     sums = (z[..., 1:].mT @ weights).mT
                     by_x[..., rows, :].addcmul_(_weighted_differences(chunk, sums), factor)

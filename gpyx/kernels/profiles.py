@@ -1,31 +1,76 @@
-"""Stationary correlation functions of the squared distance, with their derivatives.
+"""The stationary correlation functions that gpyx evaluates itself, with their derivatives.
 
-The formulas use only arithmetic, `.exp()` and `.sqrt()`, so the same source runs on tensors and,
-compiled by Numba, on SIMD lanes.
+Each is a polynomial in s times exp(-s), where s is `rate` times the distance r (for RBF, times r^2):
+
+    profile       correlation                 derivative by r^2, over `slope`
+    RBF           exp(-s)                     exp(-s)
+    Matérn 1/2    exp(-s)                     exp(-s) / s
+    Matérn 3/2    (1 + s) exp(-s)             exp(-s)
+    Matérn 5/2    (1 + s + s^2 / 3) exp(-s)   (1 + s) exp(-s)
 """
 
-from math import sqrt
-from typing import Any
+from math import e, log2, sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Profile(NamedTuple):
+    rate: float
+    slope: float
+
 
 RBF, MATERN_12, MATERN_32, MATERN_52 = range(4)
+PROFILES = Profile(0.5, -1 / 2), Profile(1.0, -1 / 2), Profile(sqrt(3), -3 / 2), Profile(sqrt(5), -5 / 6)
 MATERN_BY_SMOOTHNESS = {0.5: MATERN_12, 1.5: MATERN_32, 2.5: MATERN_52}
 
-_SQRT_3, _SQRT_5 = sqrt(3), sqrt(5)
+LEAST_SQUARE = 1e-30
+"""Keeps derivatives finite at coincident points, where they multiply a zero difference."""
+_LEAST_DISTANCE = 1e-12
+"""Below it, points count as coincident at the corner of Matérn 1/2."""
+_MAX_HALVINGS = 200
+"""Where decay stops, which keeps slow subnormal numbers out of the products that follow."""
 
 
 def evaluate_profile(profile: int, squared_distance: Any) -> tuple[Any, Any]:
-    """Return the correlation and its derivative by the squared distance, elementwise."""
+    """Return the correlation and its derivative by the squared distance, elementwise.
+
+    With only arithmetic, `.exp()` and `.sqrt()`, this runs on tensors and, compiled by Numba, on SIMD lanes.
+    """
+    rate, slope = PROFILES[profile]
     if profile == RBF:
-        value = (squared_distance * -0.5).exp()
-        return value, value * -0.5
-    # The offset keeps derivatives finite at coincident points, where they multiply a zero difference.
-    distance = (squared_distance + 1e-30).sqrt()
+        decay = (squared_distance * -rate).exp()
+        return decay, decay * slope
+    distance = (squared_distance + LEAST_SQUARE).sqrt()
+    decay = (distance * -rate).exp()
     if profile == MATERN_12:
-        value = (distance * -1.0).exp()
-        return value, value * -0.5 / distance
+        return decay, decay * slope / distance
+    linear = distance * rate + 1.0
     if profile == MATERN_32:
-        decay = (distance * -_SQRT_3).exp()
-        return (distance * _SQRT_3 + 1.0) * decay, decay * -1.5
-    decay = (distance * -_SQRT_5).exp()
-    linear = distance * _SQRT_5 + 1.0
-    return (linear + squared_distance * (5 / 3)) * decay, linear * decay * (-5 / 6)
+        return linear * decay, decay * slope
+    return (linear + squared_distance * (rate * rate / 3)) * decay, linear * decay * slope
+
+
+def stretch(profile: int) -> float:
+    """The factor on coordinates that saves `evaluate_in_place` a multiplication."""
+    return sqrt(PROFILES[RBF].rate * log2(e)) if profile == RBF else PROFILES[profile].rate
+
+
+def evaluate_in_place(profile: int, squared: Tensor) -> tuple[Tensor, Tensor]:
+    """The table's two columns for a large array of squared, stretched distances, which it overwrites.
+
+    Torch's `exp2` and `rsqrt` are two to three times faster than its `exp` and `sqrt` on AMD processors.
+    """
+    if profile == RBF:
+        decay = squared.clamp_(0, _MAX_HALVINGS).neg_().exp2_()
+        return decay, decay
+    squared.clamp_(LEAST_SQUARE**2, (_MAX_HALVINGS / log2(e)) ** 2)
+    s = squared.rsqrt().mul_(squared)
+    decay = torch.mul(s, -log2(e), out=None if profile == MATERN_52 else squared).exp2_()
+    if profile == MATERN_12:
+        return decay, (decay / s).masked_fill_(s < _LEAST_DISTANCE, 0.0)
+    linear = torch.addcmul(decay, s, decay, out=s)
+    if profile == MATERN_32:
+        return linear, decay
+    return torch.addcmul(linear, squared, decay, value=1 / 3, out=squared), linear

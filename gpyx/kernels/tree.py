@@ -1,6 +1,10 @@
-"""What can be read off a tree of GPyTorch kernels: its stationary terms and its metric."""
+"""What can be read off a tree of GPyTorch kernels: its summands, its stationary terms and its metric.
+
+Only `Node.children` knows which inputs each kind of kernel hands to its parts. Every walk goes through it.
+"""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from math import pi
 from typing import Any, NamedTuple
 
@@ -68,19 +72,49 @@ def split_outputs(x: Tensor, num_outputs: int) -> tuple[Tensor, Tensor]:
     return x[..., :-1], outputs
 
 
+class Node(NamedTuple):
+    """A kernel in a tree, with the inputs that reach it: `x` has passed its `active_dims`."""
+
+    kernel: Kernel
+    x: Tensor
+
+    @classmethod
+    def called_on(cls, kernel: Kernel, x: Tensor) -> Node:
+        return cls(kernel, select_active_dims(kernel, x))
+
+    def children(self) -> list[Node]:
+        """The parts of a scaled, summed, multiplied, mapped or multi-output kernel; none for any other."""
+        kernel, x = self
+        if isinstance(kernel, kernels.ScaleKernel):
+            # A ScaleKernel takes over the `active_dims` of its base kernel.
+            return [Node(kernel.base_kernel, x)]
+        if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
+            return [Node.called_on(part, x) for part in kernel.kernels]
+        if isinstance(kernel, MappedKernel):
+            return [Node.called_on(kernel.base_kernel, kernel.transform(x))]
+        if isinstance(kernel, OutputKernel):
+            return [Node.called_on(kernel.base_kernel, x[..., :-1])]
+        return []
+
+    def unmapped(self) -> Iterator[Node]:
+        """This node, and those below it whose inputs are columns of its own; parents first."""
+        yield self
+        if not isinstance(self.kernel, MappedKernel):
+            for child in self.children():
+                yield from child.unmapped()
+
+    def computes(self, *kinds: type[Kernel]) -> bool:
+        """Whether the kernel is of one of these kinds, and no subclass that computes something else."""
+        own = type(self.kernel)
+        is_plain = own.covar_dist is Kernel.covar_dist and own.__call__ is Kernel.__call__
+        return is_plain and any(own.forward is kind.forward for kind in kinds)
+
+
 def output_indices(kernel: Kernel, x: Tensor) -> Tensor | None:
     """The column of `x` that names each row's output, or None if no part of `kernel` reads one."""
-    return _output_indices(kernel, select_active_dims(kernel, x))
-
-
-def _output_indices(kernel: Kernel, x: Tensor) -> Tensor | None:
-    if isinstance(kernel, OutputKernel | kernels.IndexKernel):
-        return x[..., -1]
-    if isinstance(kernel, kernels.ScaleKernel):
-        return _output_indices(kernel.base_kernel, x)
-    if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
-        found = (output_indices(part, x) for part in kernel.kernels)
-        return next((outputs for outputs in found if outputs is not None), None)
+    for node in Node.called_on(kernel, x).unmapped():
+        if isinstance(node.kernel, OutputKernel | kernels.IndexKernel):
+            return node.x[..., -1]
     return None
 
 
@@ -92,34 +126,48 @@ class StationaryTerm(NamedTuple):
     variance: Tensor  # (*batch,), broadcastable
 
 
+class Summand(NamedTuple):
+    """The covariance `scale * node.kernel.forward(node.x, node.x)`."""
+
+    node: Node
+    scale: Tensor  # (*batch,), broadcastable
+
+    def metric(self) -> Tensor:
+        """As `metric_coordinates`, for this summand alone and whatever its scale."""
+        coordinates = _metric(Node(self.node.kernel, self.node.x.double()))
+        return self.node.x.double() if coordinates is None else coordinates
+
+    def stationary_term(self) -> StationaryTerm | None:
+        if not self.node.computes(kernels.RBFKernel, kernels.MaternKernel):
+            return None
+        kernel = self.node.kernel
+        profile = RBF if self.node.computes(kernels.RBFKernel) else MATERN_BY_SMOOTHNESS[kernel.nu]
+        return StationaryTerm(profile, _scaled(*self.node), self.scale)
+
+
+def summands(kernel: Kernel, x: Tensor) -> list[Summand]:
+    """Write `kernel` on the rows of `x` as a sum, by opening its sums, scales and maps. Cost: O(n d)."""
+    return list(_summands(Node.called_on(kernel, x), x.new_ones(())))
+
+
+def _summands(node: Node, scale: Tensor) -> Iterator[Summand]:
+    if node.computes(kernels.ScaleKernel):
+        scale = scale * node.kernel.outputscale
+    elif not node.computes(kernels.AdditiveKernel, MappedKernel):
+        yield Summand(node, scale)
+        return
+    for child in node.children():
+        yield from _summands(child, scale)
+
+
 def stationary_terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
     """Write `kernel` on the rows of `x` as a sum of stationary terms, or return None if it is not one.
 
     The terms are differentiable in `x` and in the kernel's parameters, and have the dtype of `x`.
     Coordinates are centred, so take both sides of a cross-covariance from one call. Cost: O(n d).
     """
-    return _terms(kernel, select_active_dims(kernel, x))
-
-
-def _terms(kernel: Kernel, x: Tensor) -> list[StationaryTerm] | None:
-    # Comparing `forward` admits subclasses, unless they compute something else.
-    forward = type(kernel).forward
-    if type(kernel).covar_dist is not Kernel.covar_dist or type(kernel).__call__ is not Kernel.__call__:
-        return None
-    if forward is kernels.ScaleKernel.forward:
-        # ScaleKernel has already applied its base kernel's active_dims.
-        terms = _terms(kernel.base_kernel, x)
-        return terms and [term._replace(variance=term.variance * kernel.outputscale) for term in terms]
-    if forward is MappedKernel.forward:
-        return stationary_terms(kernel.base_kernel, kernel.transform(x))
-    if forward is kernels.AdditiveKernel.forward:
-        parts = [stationary_terms(part, x) for part in kernel.kernels]
-        return [term for terms in parts if terms for term in terms] if all(parts) else None
-    if forward is kernels.RBFKernel.forward:
-        return [StationaryTerm(RBF, _scaled(kernel, x), x.new_ones(()))]
-    if forward is kernels.MaternKernel.forward:
-        return [StationaryTerm(MATERN_BY_SMOOTHNESS[kernel.nu], _scaled(kernel, x), x.new_ones(()))]
-    return None
+    terms = [summand.stationary_term() for summand in summands(kernel, x)]
+    return [term for term in terms if term] if all(terms) else None
 
 
 def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
@@ -127,37 +175,31 @@ def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
 
     Where no part of the kernel has a lengthscale, these are its active columns.
     """
-    x = select_active_dims(kernel, x.double())
-    coordinates = _metric(kernel, x)
-    return x if coordinates is None else coordinates
+    return Summand(Node.called_on(kernel, x.double()), x.new_ones(())).metric()
 
 
-def _metric(kernel: Kernel, x: Tensor) -> Tensor | None:
-    if isinstance(kernel, kernels.ScaleKernel):
-        return _metric(kernel.base_kernel, x)
-    if isinstance(kernel, MappedKernel):
-        return metric_coordinates(kernel.base_kernel, kernel.transform(x))
-    if isinstance(kernel, OutputKernel):
-        return metric_coordinates(kernel.base_kernel, x[..., :-1])
-    if isinstance(kernel, kernels.AdditiveKernel | kernels.ProductKernel):
-        parts = []
-        for part in kernel.kernels:
-            coordinates = _metric(part, select_active_dims(part, x))
-            if coordinates is None:
-                continue
-            # A summand lowers the correlation in proportion to its variance.
-            if isinstance(kernel, kernels.AdditiveKernel) and isinstance(part, kernels.ScaleKernel):
-                coordinates = coordinates * part.outputscale.sqrt()[..., None, None]
-            parts.append(coordinates)
-        batch_shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
-        return torch.cat([part.expand(*batch_shape, -1, -1) for part in parts], -1) if parts else None
+def _metric(node: Node) -> Tensor | None:
+    kernel, x = node
     if isinstance(kernel, kernels.PeriodicKernel):
         phase = 2 * pi * x / kernel.period_length
         radius = kernel.lengthscale.rsqrt()
         return torch.cat([radius * phase.cos(), radius * phase.sin()], -1)
-    if kernel.has_lengthscale and kernel.lengthscale.shape[-1] in (1, x.shape[-1]):
-        return _scaled(kernel, x)
-    return None
+    if not (children := node.children()):
+        has_metric = kernel.has_lengthscale and kernel.lengthscale.shape[-1] in (1, x.shape[-1])
+        return _scaled(kernel, x) if has_metric else None
+    parts = []
+    for child in children:
+        if (coordinates := _metric(child)) is not None:
+            # A summand lowers the correlation in proportion to its variance.
+            if isinstance(kernel, kernels.AdditiveKernel) and isinstance(child.kernel, kernels.ScaleKernel):
+                coordinates = coordinates * child.kernel.outputscale.sqrt()[..., None, None]
+            parts.append(coordinates)
+        elif isinstance(kernel, MappedKernel | OutputKernel):
+            parts.append(child.x)
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    batch_shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
+    return torch.cat([part.expand(*batch_shape, -1, -1) for part in parts], -1)
 
 
 def select_active_dims(kernel: Kernel, x: Tensor) -> Tensor:

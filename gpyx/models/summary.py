@@ -6,13 +6,14 @@ from math import isnan, nan
 from typing import NamedTuple
 
 import numpy as np
-from gpytorch.kernels import Kernel, ScaleKernel
+import torch
 from gpytorch.means import Mean
+from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.nn import Module
 
 from gpyx.fitting.parameters import constrained_value
-from gpyx.kernels.tree import MappedKernel
+from gpyx.kernels.tree import Node, select_active_dims
 from gpyx.rvm.prior import ARDPrior
 
 _WRAPPERS = {"covar_module", "base_kernel", "likelihood", "noise_covar"}
@@ -64,25 +65,21 @@ def hyperparameter_estimates(
     )
     short = {path: ".".join(part for part in path.split(".") if part not in _WRAPPERS) for path in values}
     uses, result = Counter(short.values()), dict[str, Estimate]()
+    seen = {} if columns is None else _columns_seen(model, columns)
     for path, value in values.items():
+        owner, _, attribute = path.rpartition(".")
         name = short[path] if uses[short[path]] == 1 else path
-        labels = _columns_seen(model, path, columns) if path.endswith(".lengthscale") else None
+        labels = seen.get(model.get_submodule(owner)) if attribute == "lengthscale" else None
         result |= estimates(name, value, errors.get(path), labels)
     return result
 
 
-def _columns_seen(model: Module, path: str, columns: Sequence[object] | None) -> Sequence[object] | None:
-    """The columns that reach the kernel which owns this parameter, if they reach it unmixed."""
-    module, parent = model, None
-    for part in path.split(".")[:-1]:
-        module, parent = module.get_submodule(part), module
-        if columns is None or isinstance(module, MappedKernel):
-            return None
-        # A ScaleKernel has taken over the `active_dims` of its base kernel.
-        if (
-            isinstance(module, Kernel)
-            and module.active_dims is not None
-            and not isinstance(parent, ScaleKernel)
-        ):
-            columns = [columns[index] for index in module.active_dims.tolist()]
-    return columns
+def _columns_seen(model: ExactGP, columns: Sequence[object]) -> dict[Module, list[object]]:
+    """The names of the columns that reach each kernel unmixed."""
+    wrapper, (x,) = model.covar_module, model.train_inputs
+    numbers = select_active_dims(wrapper, torch.arange(x.shape[-1], device=x.device))
+    # The index of an output may follow the named columns.
+    return {
+        kernel: [columns[number] for number in seen.tolist() if number < len(columns)]
+        for kernel, seen in Node.called_on(wrapper.base_kernel, numbers).unmapped()
+    }
