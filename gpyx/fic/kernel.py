@@ -12,7 +12,7 @@ from torch import Tensor
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
-from gpyx.fic.process import Prior, Weights
+from gpyx.fic.process import Prior
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.tree import select_active_dims
 
@@ -79,7 +79,7 @@ class FICKernel(ApproximationKernel):
         # A detached posterior keeps its own parameters: its factors fit no others.
         owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
         prior = owner._prior(scale)
-        return FICPosterior(Weights(prior, prior.statistics(x, noise, columns)))
+        return FICPosterior(prior, prior.statistics(x, noise, columns))
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         prior = self._prior(x1.new_ones(()))

@@ -2,28 +2,35 @@
 
 from typing import Any
 
+import torch
 from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.bridge.strategy import PredictionStrategy, noise_variances
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
-from gpyx.fic.process import Weights
+from gpyx.fic.process import Prior, product
 from gpyx.guards.checks import require_finite
+from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 
 
 class FICPosterior:
     """Means cost O(u) a row and variances O(u^2), whatever the number of training rows."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, prior: Prior, sums: Sums) -> None:
+        self.prior, self.sums = prior, sums
+        self._shrinker = shrinker = sums.weights().inverse_factor
+        # Unlike `Weights.mean`, these products do not copy the factor for each of a batch of targets.
+        mean = product(shrinker.mT, product(shrinker, sums.mixed))
+        self._coefficients = product(prior.whitener.mT, mean) * prior.scale.sqrt()[..., None, None]
 
     def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
-        means = self.weights.means(x).to(x.dtype)
-        source = Source(self.weights.prior, self.weights.shrinker)
+        chunks, source = self.prior.chunks(x), Source(self.prior, self._shrinker)
+        parts = [product(self.prior.cross(chunk)[0].mT, self._coefficients) for chunk in chunks]
+        means = torch.cat(parts, -2).to(x.dtype)
         # A graph holds the factor anyway, and few rows are not worth passing over twice.
-        if means.requires_grad or len(source.prior.chunks(x)) == 1:
+        if means.requires_grad or len(chunks) == 1:
             factor, diagonal = (part.to(x.dtype) for part in source.parts(x))
             return means, FICLinearOperator(factor, diagonal.expand(means.shape[:-1]))
         return means, StreamedFICLinearOperator(
@@ -52,6 +59,7 @@ class FICPredictionStrategy(PredictionStrategy):
         # The unexpanded mean lets all fantasies of the targets share one covariance.
         noise = noise_variances(strategy.likelihood, full_output.mean, full_inputs)[..., new]
         residuals = (full_targets - full_output.mean)[..., new, None]
-        weights = self._posterior_for(x).weights.updated(x, noise, residuals)
-        strategy._posteriors[x.dtype, x.device] = FICPosterior(weights)
+        old = self._posterior_for(x)
+        sums = old.sums.plus(old.prior.statistics(x, noise, residuals))
+        strategy._posteriors[x.dtype, x.device] = FICPosterior(old.prior, sums)
         return strategy

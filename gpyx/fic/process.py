@@ -1,4 +1,4 @@
-"""The approximate process before and after seeing data, in the notation of `statistics`.
+"""The approximate process, in the notation of `statistics`.
 
 It is sqrt(scale) (v'a + e), with u weights a, standard normal at first, and independent errors e of
 variance w. The work is done in float64, because k(Z, Z) is usually too ill-conditioned for float32.
@@ -13,16 +13,11 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from gpyx.fic.statistics import Statistics, row_statistics
+from gpyx.fic.statistics import row_statistics
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import cross_covariance, cross_kernel, row_chunks
-from gpyx.linalg.low_rank import (
-    capacitance_from_sum,
-    inv_gram_logdet_from_sums,
-    jittered_cholesky,
-    lower_inverse,
-)
-from gpyx.linalg.triangular import lower_product
+from gpyx.linalg.low_rank import Sums, jittered_cholesky
+from gpyx.linalg.triangular import lower_inverse, lower_product
 from gpyx.parallel.ranks import Ranks
 
 NOISE_FLOOR = 1e-12
@@ -52,7 +47,7 @@ class Prior:
         # Jitter shows in the results only beside noise that is nearly as small.
         self._safe_noise = (1e6 * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
 
-    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None) -> Statistics:
+    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None) -> Sums:
         """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2).
 
         With `ranks`, each visits its own share of the rows.
@@ -78,20 +73,20 @@ class Prior:
         require_small((*batch_shape, self.rank, self.rank), "This batch of models", "Use smaller batches.")
         rows = slice(None) if ranks is None else ranks.share(x.shape[-2])
 
-        def add_up(x: Tensor, noise: Tensor, columns: Tensor, points: Tensor, factor: Tensor) -> Statistics:
+        def add_up(x: Tensor, noise: Tensor, columns: Tensor, points: Tensor, factor: Tensor) -> Sums:
             cross = cross_kernel(self.kernel, points, x[..., rows, :])
             own = noise[..., rows], columns[..., rows, :]
             return row_statistics(cross, factor, self.whitener, *own, self.approximation)
 
         columns = columns.double() / self.scale.sqrt()[..., None, None]
         inputs = (x, noise.maximum(self._floor), columns, self.inducing_points, self._factor)
-        return add_up(*inputs) if ranks is None else Statistics(*ranks.sum(add_up, inputs, self.kernel))
+        return add_up(*inputs) if ranks is None else Sums(*ranks.sum(add_up, inputs, self.kernel))
 
     def inv_gram_logdet(
         self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None
     ) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
-        gram, logdet = inv_gram_logdet_from_sums(*self.statistics(x, noise, columns, ranks))
+        gram, logdet = self.statistics(x, noise, columns, ranks).inv_gram_logdet()
         return gram, logdet + x.shape[-2] * self.scale.log()
 
     def cross(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -125,35 +120,11 @@ class Prior:
         return [x[..., rows, :] for rows in row_chunks(x.shape[-2], entries, x.device)]
 
 
-class Weights:
-    """The posterior of the weights, given the statistics of the data. Cost: O(u^3).
-
-    Attributes:
-        shrinker: A lower triangle S such that the weights have the covariance S'S.
-    """
-
-    def __init__(self, prior: Prior, statistics: Statistics) -> None:
-        self.prior, self.statistics = prior, statistics
-        self.shrinker = lower_inverse(capacitance_from_sum(statistics.features))
-        coefficients = _product(self.shrinker.mT, _product(self.shrinker, statistics.mixed))
-        self._coefficients = _product(prior.whitener.mT, coefficients) * prior.scale.sqrt()[..., None, None]
-
-    def means(self, x: Tensor) -> Tensor:
-        """The means at `(*batch, t, d)` for each column of targets, `(*batch, t, k)`. O(t u k)."""
-        parts = [_product(self.prior.cross(part)[0].mT, self._coefficients) for part in self.prior.chunks(x)]
-        return torch.cat(parts, -2)
-
-    def updated(self, x: Tensor, noise: Tensor, columns: Tensor) -> Weights:
-        """The posterior after q further rows, at a cost of O(q u^2 + u^3)."""
-        added = self.prior.statistics(x, noise, columns)
-        return Weights(self.prior, Statistics(*(a + b for a, b in zip(self.statistics, added, strict=True))))
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, without the copies that `matmul` makes to broadcast."""
     return torch.einsum("...ij,...jk->...ik", left, right)
 
 
 def _apply_lower(lower: Tensor, matrix: Tensor) -> Tensor:
     is_plain = lower.dim() == matrix.dim() == 2 and not (lower.requires_grad or matrix.requires_grad)
-    return lower_product(lower, matrix) if is_plain else _product(lower, matrix)
+    return lower_product(lower, matrix) if is_plain else product(lower, matrix)

@@ -7,7 +7,7 @@ The forward pass takes one matrix product of n u^2 multiplications, the backward
 
 from collections.abc import Iterable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
 from gpyx.kernels.cross import Block, CrossKernel, Totals
+from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
 from gpyx.parallel.ranks import current_ranks
 
@@ -22,19 +23,12 @@ MAX_KEPT_FEATURES = 3 * 2**23
 """The entries of v, over all ranks, that the backward pass need not compute again: 192 MiB."""
 
 
-class Statistics(NamedTuple):
-    """Sums over rows, so those of two sets of rows add up. y holds a row's k targets."""
-
-    features: Tensor  # v v' / d, (*batch, u, u)
-    mixed: Tensor  # v y' / d, (*batch, u, k)
-    targets: Tensor  # y y' / d, (*batch, k, k)
-    penalty: Tensor  # log d, plus w / d for the variational bound, (*batch,)
-
-
 def row_statistics(
     cross: CrossKernel, factor: Tensor, whitener: Tensor, noise: Tensor, columns: Tensor, approximation: str
-) -> Statistics:
+) -> Sums:
     """Sum over the rows of `cross`. All tensors are float64, and batch shapes broadcast.
+
+    For the variational bound, `logdet` includes the trace term, which is the sum of w / d.
 
     Args:
         cross: k(Z, x).
@@ -47,7 +41,7 @@ def row_statistics(
     noise = noise.expand(*np.broadcast_shapes(noise.shape[:-1], cross.shape[:-2]), -1)
     columns = columns.expand(*np.broadcast_shapes(noise.shape[:-1], columns.shape[:-2]), -1, -1)
     tensors = (factor, noise, columns, *cross.inputs)
-    return Statistics(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, *tensors))
+    return Sums(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, *tensors))
 
 
 def _rows(block: Block, whitener: Tensor, noise: Tensor, approximation: str) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,31 +1,158 @@
-"""Algebra of C = V V' + diag(D).
+"""Low rank plus a structure: C = V V' + S, the covariance of targets y = V w + e with u normal weights w.
 
-The factor V is `(*batch, n, u)`, where u may be zero, and the diagonal D is `(*batch, n)`. Batch shapes
-broadcast. Everything costs O(n u^2). The capacitance matrix I + V' V / D squares the condition number, so
-the work is done in float64, and results have the dtype of V.
+The errors e have the covariance S, a `Structure`. Once it has whitened V and y, what is left is ridge
+regression, whose answer is `Weights`. FIC, the RVM and the trend all come down to this. `LowRankPlus` works
+from the rows; `Sums` from sums over them, which can be added up chunk by chunk, or over processes.
+
+V is `(*batch, n, u)`, where u may be zero, and batch shapes broadcast. The weights' precision squares the
+condition number, so give everything in float64.
 """
 
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
+from gpyx.guards.checks import NumericalError
+from gpyx.linalg.triangular import identity_like, inverse_by_halves, lower_inverse, square_by_halves
 
 EPSILON = torch.finfo(torch.float64).eps
 
 MAX_SIGNAL_TO_NOISE = 1e6
 """Above this ratio of a row's variances, the hand-written adjoint loses digits that autograd keeps."""
 
+MAX_PRECISION = 1e10
+"""Beside a larger entry of V' inv(S) V, rounding would leave too few digits of the prior's identity."""
 
-def identity_like(matrix: Tensor) -> Tensor:
-    """The identity with as many rows as `matrix` has columns."""
-    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+MAX_JITTER = 1e-2
+"""A matrix whose diagonal must grow by this fraction is indefinite, and not merely rounded."""
 
 
-def lower_inverse(lower: Tensor) -> Tensor:
-    """The inverse of lower triangles, `(*batch, u, u)`."""
-    return torch.linalg.solve_triangular(lower, identity_like(lower), upper=False)
+class Structure(Protocol):
+    """A positive definite matrix S, `(*batch, n, n)`, known by how it whitens."""
+
+    def whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """For columns `(*batch, n, k)`, return r with `r'r = columns' inv(S) columns`, and `log|S|`.
+
+        r is a linear map of the columns, and may have more than n rows.
+        """
+
+
+class Diagonal(NamedTuple):
+    """The `Structure` of independent errors with positive variances, `(*batch, n)`."""
+
+    variances: Tensor
+
+    def whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        return columns * self.variances.rsqrt().unsqueeze(-1), self.variances.log().sum(-1)
+
+
+class Weights:
+    """The normal posterior of the weights, for k sets of targets. Cost: O(u^3).
+
+    Args:
+        factor: `(*batch, u, u)`, the lower factor L of the precision M = prior + V' inv(S) V.
+        mixed: `(*batch, u, k)`, V' inv(S) y.
+    """
+
+    def __init__(self, factor: Tensor, mixed: Tensor) -> None:
+        self.factor, self.mixed = factor, mixed
+
+    @cached_property
+    def explained(self) -> Tensor:
+        """inv(L) `mixed`. Its square is what the weights take off y' inv(S) y."""
+        return torch.linalg.solve_triangular(self.factor, self.mixed, upper=False)
+
+    @cached_property
+    def mean(self) -> Tensor:
+        """`(*batch, u, k)`."""
+        return torch.linalg.solve_triangular(self.factor.mT, self.explained, upper=True)
+
+    @property
+    def logdet(self) -> Tensor:
+        """log|M|."""
+        return 2 * self.factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+    @cached_property
+    def inverse_factor(self) -> Tensor:
+        """inv(L). Its transpose is a root of the covariance."""
+        return inverse_by_halves(self.factor)
+
+    @property
+    def covariance(self) -> Tensor:
+        """inv(M), as a new tensor."""
+        return square_by_halves(self.inverse_factor)
+
+
+class Sums(NamedTuple):
+    """All that the weights and the likelihood need of the rows. Those of independent sets of rows add up."""
+
+    features: Tensor  # V' inv(S) V, (*batch, u, u)
+    mixed: Tensor  # V' inv(S) y, (*batch, u, k)
+    targets: Tensor  # y' inv(S) y, (*batch, k, k)
+    logdet: Tensor  # log|S|, (*batch,)
+
+    @classmethod
+    def from_gram(cls, gram: Tensor, logdet: Tensor) -> Self:
+        """From [V y]' inv(S) [V y], for one column y."""
+        return cls(gram[..., :-1, :-1], gram[..., :-1, -1:], gram[..., -1:, -1:], logdet)
+
+    def plus(self, other: Sums) -> Sums:
+        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def weights(self, prior: Tensor | float = 1.0) -> Weights:
+        """The posterior under a prior precision, one for all or `(*batch, u)`. Zero is a flat prior."""
+        precision = self.features.clone()
+        precision.diagonal(dim1=-2, dim2=-1).add_(prior)
+        return Weights(jittered_cholesky(precision)[0], self.mixed)
+
+    def inv_gram_logdet(self, weights: Weights | None = None) -> tuple[Tensor, Tensor]:
+        """y' inv(C) y and log|S| + log|M| by Woodbury's formula. By default the latter is log|C|."""
+        weights = weights or self.weights()
+        return self.targets - weights.explained.mT @ weights.explained, self.logdet + weights.logdet
+
+
+class LowRankPlus:
+    """V V' + S, which is a `Structure` itself. Cost: that of whitening u columns, and O(n u^2) a call.
+
+    Attributes:
+        whitened: V, whitened by S.
+    """
+
+    def __init__(self, factor: Tensor, structure: Structure) -> None:
+        self.structure = structure
+        self.whitened, _ = structure.whiten(factor)
+
+    def weights(self, columns: Tensor) -> Weights:
+        """The posterior given targets `(*batch, n, k)`, under a standard normal prior."""
+        return _ridge(self.whitened, self.structure.whiten(columns)[0])[0]
+
+    def sums(self, columns: Tensor) -> Sums:
+        """For targets `(*batch, n, k)`."""
+        whitened, (targets, logdet) = self.whitened, self.structure.whiten(columns)
+        return Sums(whitened.mT @ whitened, whitened.mT @ targets, targets.mT @ targets, logdet)
+
+    def whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """The whitened residuals, above u more rows that hold the weights' mean; and log|C|."""
+        targets, logdet = self.structure.whiten(columns)
+        weights, residuals = _ridge(self.whitened, targets)
+        return torch.cat([residuals, weights.mean], -2), logdet + weights.logdet
+
+    def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """`columns' inv(C) columns`, `(*batch, k, k)`, and log|C|, with a quicker gradient than `whiten`."""
+        targets, logdet = self.structure.whiten(columns)
+        is_noisy = (_squared_lengths(self.whitened) < MAX_SIGNAL_TO_NOISE).all()
+        gram, added, *_ = (_GramLogdet.apply if is_noisy else _gram_logdet)(self.whitened, targets)
+        return gram, logdet + added
+
+
+def plus_diagonal(factor: Tensor, diagonal: Tensor) -> LowRankPlus:
+    """V V' + diag(D) in float64, with the zeros of D raised to the rounding error of the sum."""
+    factor = factor.double()
+    floor = EPSILON * _squared_lengths(factor) + torch.finfo(torch.float64).tiny
+    return LowRankPlus(factor, Diagonal(diagonal.double().maximum(floor)))
 
 
 def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +169,7 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     # A row without variance, such as the origin under a linear kernel, borrows the largest.
     sizes = diagonal.where(diagonal > 0, diagonal.amax(-1, keepdim=True).clamp_min(epsilon**2))
     inflated = matrix
-    while jitter.max() < 1e-2:
+    while jitter.max() < MAX_JITTER:
         factor, info = torch.linalg.cholesky_ex(inflated)
         # A pivot at the level of rounding is noise, whatever its sign.
         pivots = factor.diagonal(dim1=-2, dim2=-1).square()
@@ -51,142 +178,57 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
             return factor, jitter
         jitter = jitter.where(~failed, (10 * jitter).clamp_min(512 * epsilon))
         inflated = matrix + torch.diag_embed(jitter.unsqueeze(-1) * sizes)
-    raise ValueError("The kernel matrix is not positive semi-definite, or holds NaN. Check its parameters.")
-
-
-def inv_gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `columns' inv(C) columns`, `(*batch, k, k)`, and `log|C|`, for columns `(*batch, n, k)`."""
-    wide = factor.double()
-    sizes = _squared_lengths(wide)
-    parts = wide, _floored(diagonal, sizes), columns.double()
-    is_noisy = (sizes < MAX_SIGNAL_TO_NOISE * parts[1]).all()
-    gram, logdet = _GramLogdet.apply(*parts) if is_noisy else _gram_logdet(*parts)[:2]
-    return gram.to(factor.dtype), logdet.to(factor.dtype)
-
-
-def row_sums(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
-    """V'V / D, V' columns / D, columns' columns / D and log D, each summed over the rows, in float64."""
-    whitened, deviations = _whiten(factor, diagonal)
-    targets = columns / deviations
-    return (
-        whitened.mT @ whitened,
-        whitened.mT @ targets,
-        targets.mT @ targets,
-        2 * deviations.log().sum((-2, -1)),
+    raise NumericalError(
+        "The kernel matrix is not positive semi-definite, or holds NaN. Check its parameters."
     )
 
 
-def inv_gram_logdet_from_sums(
-    features: Tensor, mixed: Tensor, targets: Tensor, logdet: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`inv_gram_logdet` from `row_sums`, by Woodbury's formula. Cost: O(u^3)."""
-    capacitance = capacitance_from_sum(features)
-    explained = torch.linalg.solve_triangular(capacitance, mixed, upper=False)
-    half_logdet = capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    return targets - explained.mT @ explained, logdet + 2 * half_logdet
-
-
-def capacitance_from_sum(features: Tensor) -> Tensor:
-    """The lower factor of I + V'V / D, given V'V / D."""
-    return jittered_cholesky(features + identity_like(features))[0]
-
-
-def solve(factor: Tensor, diagonal: Tensor, columns: Tensor) -> Tensor:
-    """Return `inv(C) columns`, `(*batch, n, k)`."""
-    whitened, deviations = _whiten(factor, diagonal)
-    _, residuals = _ridge(whitened, _capacitance_factor(whitened), columns / deviations)
-    return (residuals / deviations).to(factor.dtype)
-
-
-def square_root(factor: Tensor, diagonal: Tensor, *, inverse: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """Return `(s, left, right)` such that R = diag(s) + left right' has R R' = C, or inv(C).
-
-    R is square, so it maps n standard normal numbers to a sample. With U = V / sqrt(D) and
-    M M' = I + U'U, the matrix I + U inv(I + M) U' is a root of I + U U'.
-    """
-    whitened, deviations = _whiten(factor, diagonal)
-    capacitance = _capacitance_factor_by_qr(whitened)
-    shifted = capacitance + identity_like(capacitance)
-    if inverse:
-        scales = deviations.reciprocal()
-        left = -torch.linalg.solve_triangular(capacitance.mT, whitened, upper=True, left=False)
-    else:
-        scales, left = deviations, whitened
-    left = scales * torch.linalg.solve_triangular(shifted, left, upper=False, left=False)
-    return scales[..., 0].to(factor.dtype), left.to(factor.dtype), whitened.to(factor.dtype)
-
-
-def _gram_logdet(factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
-    """The two results, and then what their adjoint needs."""
-    deviations = diagonal.sqrt().unsqueeze(-1)
-    whitened = factor / deviations
-    capacitance = _capacitance_factor(whitened)
-    weights, residuals = _ridge(whitened, capacitance, columns / deviations)
-    # A sum of squares, where Woodbury's formula subtracts two large numbers.
-    gram = residuals.mT @ residuals + weights.mT @ weights
-    half_logdet = deviations.log().sum((-2, -1)) + capacitance.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    return gram, 2 * half_logdet, whitened, deviations, capacitance, weights, residuals
-
-
-class _GramLogdet(torch.autograd.Function):
-    """Autograd would make some twenty arrays of the factor's size, and spend most of its time on them."""
-
-    @staticmethod
-    def forward(ctx: Any, factor: Tensor, diagonal: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        gram, logdet, *saved = _gram_logdet(factor, diagonal, columns)
-        ctx.save_for_backward(*saved)
-        return gram, logdet
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        whitened, deviations, capacitance, weights, residuals = ctx.saved_tensors
-        by_logdet, pulls = by_logdet[..., None, None], residuals @ (by_gram + by_gram.mT)
-        inverse = lower_inverse(capacitance)
-        # Rows run along the last axis, which is how kernels lay a factor out.
-        orthonormal = inverse @ whitened.mT
-        leverages = torch.linalg.vector_norm(orthonormal, dim=-2).square().unsqueeze(-1)
-        by_whitened = (2 * by_logdet * inverse.mT) @ orthonormal
-        by_whitened -= (weights @ pulls.mT).sum_to_size(by_whitened.shape)
-        fit = (pulls * residuals).sum(-1, keepdim=True).sum_to_size(leverages.shape)
-        by_diagonal = (by_logdet * (1 - leverages) - fit / 2) / deviations.square()
-        return by_whitened.mT.div_(deviations), by_diagonal.squeeze(-1), pulls / deviations
-
-
-def _squared_lengths(factor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(factor.detach(), dim=-1).square()
-
-
-def _floored(diagonal: Tensor, sizes: Tensor) -> Tensor:
-    """D in float64, with its zeros raised to the rounding error of C."""
-    return diagonal.double().maximum(EPSILON * sizes + torch.finfo(torch.float64).tiny)
-
-
-def _whiten(factor: Tensor, diagonal: Tensor) -> tuple[Tensor, Tensor]:
-    """Return V / sqrt(D) and sqrt(D) as a column."""
-    factor = factor.double()
-    deviations = _floored(diagonal, _squared_lengths(factor)).sqrt().unsqueeze(-1)
-    return factor / deviations, deviations
-
-
-def _capacitance_factor(whitened: Tensor) -> Tensor:
-    capacitance = whitened.mT @ whitened + identity_like(whitened)
-    # The identity must survive the rounding of the product.
-    if (capacitance.diagonal(dim1=-2, dim2=-1) > 1e10).any():
-        return _capacitance_factor_by_qr(whitened)
-    return torch.linalg.cholesky(capacitance)
-
-
-def _capacitance_factor_by_qr(whitened: Tensor) -> Tensor:
+def precision_factor_by_qr(whitened: Tensor) -> Tensor:
+    """The lower factor of I + `whitened' whitened`, without forming that product."""
     identity = identity_like(whitened).expand(*whitened.shape[:-2], -1, -1)
     lower = torch.linalg.qr(torch.cat([whitened, identity], -2)).R.mT
     return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
-def _ridge(whitened: Tensor, capacitance: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights w that minimise |targets - U w|^2 + |w|^2, and the residuals."""
-    weights = torch.cholesky_solve(whitened.mT @ targets, capacitance)
-    return weights, targets - whitened @ weights
+def _ridge(whitened: Tensor, targets: Tensor) -> tuple[Weights, Tensor]:
+    """The weights, whose mean w minimises |targets - whitened w|^2 + |w|^2, and the residuals."""
+    precision = whitened.mT @ whitened + identity_like(whitened)
+    loses_prior = (precision.diagonal(dim1=-2, dim2=-1) > MAX_PRECISION).any()
+    factor = precision_factor_by_qr(whitened) if loses_prior else torch.linalg.cholesky(precision)
+    weights = Weights(factor, whitened.mT @ targets)
+    return weights, targets - whitened @ weights.mean
+
+
+def _gram_logdet(whitened: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+    """The two results for S = I, and then what their adjoint needs."""
+    weights, residuals = _ridge(whitened, targets)
+    # A sum of squares, where Woodbury's formula subtracts two large numbers.
+    gram = residuals.mT @ residuals + weights.mean.mT @ weights.mean
+    return gram, weights.logdet, weights.factor, weights.mean, residuals
+
+
+class _GramLogdet(torch.autograd.Function):
+    """Autograd would make many arrays of the factor's size, and spend most of its time on them."""
+
+    @staticmethod
+    def forward(ctx: Any, whitened: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        gram, logdet, *saved = _gram_logdet(whitened, targets)
+        ctx.save_for_backward(whitened, *saved)
+        return gram, logdet
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor]:
+        whitened, factor, mean, residuals = ctx.saved_tensors
+        by_targets, inverse = residuals @ (by_gram + by_gram.mT), lower_inverse(factor)
+        # Rows run along the last axis, which is how kernels lay a factor out.
+        by_whitened = (2 * by_logdet[..., None, None] * inverse.mT) @ (inverse @ whitened.mT)
+        by_whitened -= (mean @ by_targets.mT).sum_to_size(by_whitened.shape)
+        return by_whitened.mT, by_targets
+
+
+def _squared_lengths(factor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(factor.detach(), dim=-1).square()
 
 
 def singular_root(covariance: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from linear_operator.operators import (
 from torch import Tensor
 
 from gpyx.guards.checks import require_small
-from gpyx.linalg import low_rank
+from gpyx.linalg.low_rank import jittered_cholesky, plus_diagonal, precision_factor_by_qr
 from gpyx.linalg.operator import StructuredLinearOperator
+from gpyx.linalg.triangular import identity_like
 
 
 class FICLinearOperator(StructuredLinearOperator):
@@ -46,7 +47,8 @@ class FICLinearOperator(StructuredLinearOperator):
         return self._args
 
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
-        return low_rank.inv_gram_logdet(*self.parts, columns)
+        gram, logdet = plus_diagonal(*self.parts).inv_gram_logdet(columns.double())
+        return gram.to(self.dtype), logdet.to(self.dtype)
 
     def to_dense(self) -> Tensor:
         require_small(self.shape, "A dense covariance", "Use its matmul, solve, diagonal or samples.")
@@ -81,7 +83,9 @@ class FICLinearOperator(StructuredLinearOperator):
         return FICLinearOperator(factor * other.sqrt()[..., None, None], diagonal * other[..., None])
 
     def _inv_matmul(self, columns: Tensor) -> Tensor:
-        return low_rank.solve(*self.parts, columns)
+        covariance = plus_diagonal(*self.parts)
+        residuals = covariance.whiten(columns.double())[0][..., : self.shape[-1], :]
+        return covariance.structure.whiten(residuals)[0].to(self.dtype)
 
     def _root(self) -> LinearOperator:
         factor, diagonal = self.parts
@@ -89,11 +93,31 @@ class FICLinearOperator(StructuredLinearOperator):
         wants_cholesky = settings.fast_computations.covar_root_decomposition.off()
         if wants_cholesky or 0 < factor.shape[-2] <= factor.shape[-1]:
             dense = FICLinearOperator(factor.double(), diagonal.double()).to_dense()
-            return DenseLinearOperator(low_rank.jittered_cholesky(dense)[0].to(factor.dtype))
-        return _diagonal_plus_product(*low_rank.square_root(factor, diagonal))
+            return DenseLinearOperator(jittered_cholesky(dense)[0].to(factor.dtype))
+        return self._square_root(inverse=False)
 
     def _inv_root(self) -> LinearOperator:
-        return _diagonal_plus_product(*low_rank.square_root(*self.parts, inverse=True))
+        return self._square_root(inverse=True)
+
+    def _square_root(self, *, inverse: bool) -> LinearOperator:
+        """A root of the covariance, or of its inverse, that maps n standard normal numbers to a sample.
+
+        With the whitened factor U and L L' = I + U'U, the matrix I + U inv(I + L) U' is a root of I + U U'.
+        """
+        covariance = plus_diagonal(*self.parts)
+        left = right = covariance.whitened
+        scales, _ = covariance.structure.whiten(right.new_ones(self.shape[-1], 1))
+        lower = precision_factor_by_qr(right)
+        if inverse:
+            left = -torch.linalg.solve_triangular(lower.mT, left, upper=True, left=False)
+        else:
+            scales = scales.reciprocal()
+        left = scales * torch.linalg.solve_triangular(
+            lower + identity_like(lower), left, upper=False, left=False
+        )
+        scales, left, right = (part.to(self.dtype) for part in (scales, left, right))
+        diagonal = DiagLinearOperator(scales[..., 0])
+        return MatmulLinearOperator(left, right.mT) + diagonal if left.shape[-1] else diagonal
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         factor, diagonal = self.parts
@@ -141,8 +165,3 @@ class FICLinearOperator(StructuredLinearOperator):
         factor, diagonal = self.parts
         products = (factor[(*batch_indices, row_index)] * factor[(*batch_indices, col_index)]).sum(-1)
         return products + diagonal[(*batch_indices, row_index)] * (row_index == col_index)
-
-
-def _diagonal_plus_product(diagonal: Tensor, left: Tensor, right: Tensor) -> LinearOperator:
-    diagonal_part = DiagLinearOperator(diagonal)
-    return MatmulLinearOperator(left, right.mT) + diagonal_part if left.shape[-1] else diagonal_part

@@ -1,7 +1,8 @@
-"""Matrix products that skip the half of a matrix that is zero or mirrored. Nothing here is differentiable.
+"""Matrix products that skip the half of a matrix that is zero or mirrored.
 
 Torch exposes neither `trmm` nor `syrk`. General products over narrow bands come within a quarter of their
 speed, on any device and in batches. A single thread with AVX2 or AVX-512 takes `tiled_product` instead.
+The functions named `..._product` are not differentiable.
 """
 
 import torch
@@ -9,6 +10,42 @@ from torch import Tensor
 
 MIN_COMPILED_MULTIPLICATIONS = 2**24
 """Smaller products would not repay the time it takes to load the compiled code."""
+
+MIN_HALF = 64
+"""The fewest rows in the half of a triangle at which skipping its zeros repays the further calls."""
+
+
+def identity_like(matrix: Tensor) -> Tensor:
+    """The identity with as many rows as `matrix` has columns."""
+    return torch.eye(matrix.shape[-1], dtype=matrix.dtype, device=matrix.device)
+
+
+def lower_inverse(lower: Tensor) -> Tensor:
+    """The inverse of lower triangles, `(*batch, u, u)`."""
+    return torch.linalg.solve_triangular(lower, identity_like(lower), upper=False)
+
+
+def inverse_by_halves(lower: Tensor) -> Tensor:
+    """`lower_inverse` without the work on zeros. It multiplies inverses, so they must not be huge."""
+    half = lower.shape[-1] // 2
+    if half < MIN_HALF or lower.dim() > 2:
+        return lower_inverse(lower)
+    first, last = inverse_by_halves(lower[:half, :half]), inverse_by_halves(lower[half:, half:])
+    result = torch.block_diag(first, last)
+    result[half:, :half] = (last @ lower[half:, :half] @ first).neg_()
+    return result
+
+
+def square_by_halves(lower: Tensor) -> Tensor:
+    """`lower.mT @ lower` without the work on zeros."""
+    half = lower.shape[-1] // 2
+    if half < MIN_HALF or lower.dim() > 2:
+        return lower.mT @ lower
+    result = torch.block_diag(square_by_halves(lower[:half, :half]), square_by_halves(lower[half:, half:]))
+    bottom = lower[half:].mT @ lower[half:, :half]
+    result[:, :half] += bottom
+    result[:half, half:] = bottom[half:].mT
+    return result
 
 
 def full_product(left: Tensor, matrix: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.quasirandom import SobolEngine
 
 from gpyx.kernels.cross import row_chunks
-from gpyx.linalg.low_rank import identity_like
+from gpyx.linalg.triangular import identity_like
 from gpyx.observations.families import Bernoulli
 from gpyx.parallel.ranks import unsharded
 from gpyx.rvm.kernel import RVMKernel

@@ -17,7 +17,7 @@ from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.cross import cross_covariance
 from gpyx.kernels.tree import select_active_dims
-from gpyx.linalg.low_rank import inv_gram_logdet_from_sums, row_sums
+from gpyx.linalg.low_rank import Sums, plus_diagonal
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.parallel.ranks import Ranks, current_ranks
@@ -211,9 +211,9 @@ class RVMKernel(ApproximationKernel):
 
         def add_up(x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
             factor = self._factor(x[..., rows, :], self.prior.index, x, scale)
-            return row_sums(factor, noise[..., rows], columns[..., rows, :])
+            return plus_diagonal(factor, noise[..., rows]).sums(columns[..., rows, :])
 
-        result = inv_gram_logdet_from_sums(*ranks.sum(add_up, (*data, columns), self))
+        result = Sums(*ranks.sum(add_up, (*data, columns), self)).inv_gram_logdet()
         _report_targets(report, columns)
         return result
 

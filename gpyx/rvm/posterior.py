@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from gpyx.kernels.cross import row_chunks
-from gpyx.linalg.low_rank import identity_like, jittered_cholesky
+from gpyx.linalg.low_rank import Diagonal, LowRankPlus, Sums
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.rvm.novelty import Novelty
 from gpyx.rvm.search.problems import least_noise
@@ -61,14 +62,13 @@ def regression_posterior(
     Differentiable. Cost: O(n r^2), a chunk of rows at a time.
     """
     targets, spread = targets.double(), spread.unsqueeze(-1)
-    deviations = noise.double().maximum(least_noise(targets)).sqrt().unsqueeze(-2)
-    precision, projection = identity_like(spread.mT), spread.new_zeros(())
-    for rows in row_chunks(x.shape[-2], spread.shape[-2], x.device):
-        block = basis(x[..., rows, :]) * spread / deviations[..., rows]
-        precision = precision + block @ block.mT
-        projection = projection + (block / deviations[..., rows]) @ targets[..., rows, :]
-    factor = jittered_cholesky(precision)[0]
-    root = spread * torch.linalg.solve_triangular(factor.mT, identity_like(factor), upper=True)
-    mean = spread * torch.cholesky_solve(projection, factor)
+    noise = noise.double().maximum(least_noise(targets))
+
+    def add_up(rows: slice) -> Sums:
+        factor = (basis(x[..., rows, :]) * spread).mT
+        return LowRankPlus(factor, Diagonal(noise[..., rows])).sums(targets[..., rows, :])
+
+    weights = reduce(Sums.plus, map(add_up, row_chunks(x.shape[-2], spread.shape[-2], x.device))).weights()
+    mean, root = spread * weights.mean, spread * weights.inverse_factor.mT
     variance, centre = torch.var_mean(targets[..., 0], -1, correction=0, keepdim=True)
     return WeightPosterior(basis, mean, root, novelty, (centre, variance))

@@ -6,9 +6,13 @@ from linear_operator import settings
 from linear_operator.operators import DiagLinearOperator
 from linear_operator.test import linear_operator_test_case
 
-from gpyx.linalg.low_rank import inv_gram_logdet, jittered_cholesky
+from gpyx.linalg.low_rank import jittered_cholesky, plus_diagonal
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from tests.support import LargestTensor, assert_near
+
+
+def inv_gram_logdet(factor, diagonal, columns):
+    return plus_diagonal(factor, diagonal).inv_gram_logdet(columns)
 
 
 def dense(factor, diagonal):

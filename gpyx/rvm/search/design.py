@@ -9,7 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gpyx.guards.checks import require_small
+from gpyx.guards.checks import NumericalError, require_small
 from gpyx.kernels.cross import row_chunks
 from gpyx.linalg.indexing import principal_block
 from gpyx.linalg.triangular import add_symmetric_product, mirrored
@@ -157,7 +157,7 @@ class Sums:
         else:
             self.squares, self.projections = design.sum_over_rows(weighting.moments)
         if not self.squares.sum().isfinite():
-            raise ValueError("The basis functions hold NaN or infinity. Check the kernel's parameters.")
+            raise NumericalError("The basis functions hold NaN or infinity. Check the kernel's parameters.")
         self._known = design.numbers[:0], self.squares.new_empty(0, len(self.squares))
 
     def _over_all(self, term: Callable[[Tensor, Tensor, slice], Tensor]) -> Tensor:
