@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,13 @@ class Schema:
     @property
     def has_times(self) -> bool:
         return any(kind != Kind.NUMBERS for kind in self.kinds)
+
+
+class Table(NamedTuple):
+    """Values that have been read already. It can stand wherever `x` does."""
+
+    values: Tensor
+    schema: Schema
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ def new_inputs(x: Any, train_x: Tensor, schema: Schema | None) -> Tensor:
     return inputs.to(train_x).reshape(len(inputs), d)
 
 
-def read_inputs(x: Any) -> tuple[Tensor, Schema]:
+def read_inputs(x: Any) -> Table:
     """Convert to a finite `(n, d)` tensor. A flat sequence is one column."""
     inputs, schema = read_table(x, "x")
     if inputs.dim() > 2:
@@ -109,7 +116,7 @@ def read_inputs(x: Any) -> tuple[Tensor, Schema]:
         )
     inputs = inputs if inputs.dim() == 2 else inputs.reshape(-1, 1)
     require_finite(inputs, "x", columns=schema.names)
-    return inputs, schema
+    return Table(inputs, schema)
 
 
 def as_inputs(x: Any) -> Tensor:
@@ -165,11 +172,12 @@ def unmasked(values: Any) -> Any:
     return values.astype(object).filled(np.nan)
 
 
-def read_table(values: Any, name: str) -> tuple[Tensor, Schema]:
+def read_table(values: Any, name: str) -> Table:
     """Convert to floats of the same shape, with days for dates and durations, and NaN for what is missing."""
+    if isinstance(values, Table):
+        return values
     if isinstance(values, Tensor):
-        floats = values if values.dtype == torch.float32 else values.double()
-        return floats, _plain_schema(floats)
+        return _of_numbers(values if values.dtype == torch.float32 else values.double())
     import narwhals
 
     values = unmasked(values)
@@ -180,8 +188,7 @@ def read_table(values: Any, name: str) -> tuple[Tensor, Schema]:
     elif (array := np.asarray(values)).dtype.kind in "OmMSUT" and array.ndim in (1, 2):
         shape, columns = array.shape, [array] if array.ndim == 1 else list(array.T)
     else:
-        floats = torch.tensor(_numbers(values), device="cpu")
-        return floats, _plain_schema(floats)
+        return _of_numbers(torch.tensor(_numbers(values), device="cpu"))
     parts, kinds = [], []
     for label, column in zip(names or range(len(columns)), columns, strict=True):
         try:
@@ -191,11 +198,11 @@ def read_table(values: Any, name: str) -> tuple[Tensor, Schema]:
             raise refusal(f"Column {label!r} of {name} must be converted to numbers: {error}") from error
         parts.append(part)
         kinds.append(kind)
-    return torch.from_numpy(np.stack(parts, -1).reshape(shape)), Schema(names, kinds)
+    return Table(torch.from_numpy(np.array(parts).T.reshape(shape).copy()), Schema(names, kinds))
 
 
-def _plain_schema(floats: Tensor) -> Schema:
-    return Schema(None, [Kind.NUMBERS] * (floats.shape[-1] if floats.dim() > 1 else 1))
+def _of_numbers(floats: Tensor) -> Table:
+    return Table(floats, Schema(None, [Kind.NUMBERS] * (floats.shape[-1] if floats.dim() > 1 else 1)))
 
 
 def _read_column(column: Any) -> tuple[np.ndarray, Kind]:

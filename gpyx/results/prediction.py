@@ -60,7 +60,7 @@ class Prediction:
         return self._log_density(as_targets(y, self.mean))
 
     def crps(self, y: Any) -> Tensor:
-        """Each row's continuous ranked probability score at `y`: exact if normal, else from 200 draws."""
+        """Each row's continuous ranked probability score: from 200 draws, unless normal or binary."""
         return self._crps(as_targets(y, self.mean))
 
     def sample(self, n: int = 1) -> Tensor:
@@ -115,6 +115,8 @@ class NonNormalPrediction(Prediction, ABC):
 
     @torch.no_grad()
     def _crps(self, y: Tensor) -> Tensor:
+        if self.is_binary:
+            return (self.mean - y).square()
         # The score is E|X - y| - E|X - X'| / 2, for independent draws X and X'.
         draws = self._marginal_draws(_CRPS_DRAWS, np.random.default_rng(0))
         return (draws - y).abs().mean(0) - (draws - draws.roll(1, 0)).abs().mean(0) / 2

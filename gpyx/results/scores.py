@@ -21,13 +21,14 @@ def scores(prediction: Any, y: Any, *, level: float = 0.95) -> dict[str, float]:
 
     Returns:
         `rmse`; `log_loss`, the negative log density; `crps`, the continuous ranked probability score, which
-        is estimated from 200 seeded draws unless the prediction is normal; `interval_score`, the width plus
-        2 / (1 - level) times any miss; and `coverage`.
+        is estimated from 200 seeded draws unless the prediction is normal or of two classes;
+        `interval_score`, the width plus 2 / (1 - level) times any miss; and `coverage`.
     """
     # scikit-learn takes as long to import as GPyTorch does.
     from sklearn.metrics import mean_pinball_loss, root_mean_squared_error
 
     prediction, tail = as_prediction(prediction), tail_probability(level)
+    # Before y is read, so that several classes are refused for what they are.
     interval = prediction.interval(level)
     targets, is_known = known_targets(prediction, y)
     truth, mean, lower, upper = (

@@ -9,8 +9,8 @@ from torch.quasirandom import SobolEngine
 
 from gpyx.kernels.cross import row_chunks
 from gpyx.linalg.triangular import identity_like
-from gpyx.observations.families import Bernoulli
 from gpyx.parallel.ranks import unsharded
+from gpyx.results.response import ClassPrediction
 from gpyx.rvm.kernel import RVMKernel
 from gpyx.rvm.novelty import Novelty
 from gpyx.rvm.posterior import remote_variance
@@ -39,16 +39,20 @@ class ClassPosterior:
     latent_moments: tuple[Tensor, Tensor]
 
     def probabilities(self, x: Tensor) -> Tensor:
-        """Averaged over the weights: `(t,)` for one logistic function, else `(t, K)`. Cost: O(t K r^2)."""
+        return self.predict(x).mean
+
+    def predict(self, x: Tensor) -> ClassPrediction:
+        """Probabilities averaged over the weights: `(t,)` for one function, or `(t, K)`. Cost: O(t K r^2)."""
         size = len(self.latent_moments[0])
         chunks = row_chunks(len(x), size * max(len(self.index), NUM_NODES), x.device)
         if size == 1:
-            moments = (self._latent(x[rows]) for rows in chunks)
-            return torch.cat([Bernoulli().predictive_mean(mean[:, 0], cov[:, 0, 0]) for mean, cov in moments])
+            mean, variance = map(torch.cat, zip(*(self._latent(x[rows]) for rows in chunks), strict=True))
+            return ClassPrediction.from_logits(mean.flatten().to(x), variance.flatten().to(x))
         uniform = SobolEngine(size, scramble=True, seed=0).draw(NUM_NODES // 2, dtype=torch.float64)
         nodes = torch.special.ndtri(uniform.to(x.device).clamp(1e-9, 1 - 1e-9)).mT
         nodes = torch.cat([nodes, -nodes], 1)
-        return torch.cat([_average_softmax(*self._latent(x[rows]), nodes) for rows in chunks])
+        averages = [_average_softmax(*self._latent(x[rows]), nodes) for rows in chunks]
+        return ClassPrediction(torch.cat(averages).to(x))
 
     def _latent(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The means, `(t, K)`, and each row's covariance, `(t, K, K)`."""
