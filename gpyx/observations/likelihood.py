@@ -33,8 +33,8 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
 
     Args:
         family: `"bernoulli"`, `"poisson"`, `"gamma"`, `"negative_binomial"` or `"beta"`.
-        exposure: For counts, `(n,)`: the factor on each training row's rate. For new rows it is one,
-            unless the call has `exposure=`.
+        exposure: For counts, `(n,)`: the factor on each training row's rate. Predictions of counts
+            then need `exposure=` in the call too.
         shape_prior: For the last three families, a prior on `shape`, which is larger for less scatter.
         shape_constraint: Its constraint; by default it is positive.
     """
@@ -83,6 +83,15 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
             raise ValueError(f"There are {exposure.shape[-1]} exposures for {like.shape[-1]} rows.")
         return exposure.log().expand_as(like)
 
+    def offset_of_new_counts(self, exposure: Any, like: Tensor) -> Tensor:
+        """`offset`, but an exposure is required if the training rows have them."""
+        if exposure is None and self.exposure is not None:
+            raise ValueError(
+                "The training rows have exposures, so new counts need theirs. Pass exposure=, or exposure=1 "
+                "for the rate."
+            )
+        return self.offset(exposure, like)
+
     def require_possible(self, y: Tensor) -> None:
         """Refuse observations that the family cannot give."""
         if len(bad := (~self.family.is_possible(y)).nonzero()):
@@ -92,7 +101,8 @@ class LaplaceLikelihood(_GaussianLikelihoodBase):
             )
 
     def forward(self, function_samples: Tensor, *params: Any, exposure: Any = None) -> Distribution:
-        return self.family.distribution(function_samples + self.offset(exposure, function_samples))
+        offset = self.offset_of_new_counts(exposure, function_samples)
+        return self.family.distribution(function_samples + offset)
 
     def marginal(
         self, function_dist: MultivariateNormal, *params: Any, exposure: Any = None
@@ -136,7 +146,7 @@ class LaplaceMarginal:
     def moments(self) -> tuple[Tensor, Tensor]:
         """The mean, with the exposure, and the variance on the scale of the link."""
         mean = self.latent.mean
-        return mean + self._likelihood.offset(self._exposure, mean), self.latent.variance
+        return mean + self._likelihood.offset_of_new_counts(self._exposure, mean), self.latent.variance
 
     @property
     def mean(self) -> Tensor:

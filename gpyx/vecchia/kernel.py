@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self
 
+import torch
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
@@ -14,26 +15,21 @@ from torch import Tensor
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.guards.checks import checked_count, require_choice
+from gpyx.kernels.tree import metric_coordinates
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.observations.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.parallel.ranks import Ranks, current_ranks
-from gpyx.vecchia.factor.batch import Batch, Problem
-from gpyx.vecchia.factor.conditionals import conditional_weights, rescaled
+from gpyx.vecchia.choices import PREDICTIONS, VARIANTS, Choices, Data, choose
+from gpyx.vecchia.factor.batch import Batch
 from gpyx.vecchia.factor.operator import VecchiaLinearOperator
+from gpyx.vecchia.factor.plan import Plan, PlanCache
 from gpyx.vecchia.factor.shards import ShardCache, sharded_inv_gram_logdet
-from gpyx.vecchia.graph.plan import Plan, PlanCache
 from gpyx.vecchia.graph.rules import GraphRule
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
 from gpyx.vecchia.predict.latent import LatentPosterior
 from gpyx.vecchia.predict.posterior import ResponsePosterior, VecchiaStrategy
-
-VARIANTS = ("response", "latent", "sgv")
-PREDICTIONS = ("nearest", "latent", "sgv", "response_first")
-
-_MAX_ENTRIES_TO_FILL = {1: 30_000_000, 2: 1_500_000, 3: 300_000, 4: 60_000}
-"""By dimension, the n m up to which the latent posterior's fill-in takes some seconds at most."""
 
 
 class VecchiaKernel(ApproximationKernel):
@@ -85,6 +81,7 @@ class VecchiaKernel(ApproximationKernel):
         if prediction is not None:
             require_choice(prediction, "prediction", PREDICTIONS)
         self.variant, self.prediction = variant, prediction
+        self._data: Data | None = None
         self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         # Apart from `plans`, so that a rank that works alone for a while stays in step with the others.
         self.shards = ShardCache(self.plans.rule)
@@ -124,8 +121,18 @@ class VecchiaKernel(ApproximationKernel):
         with self.plans.holding(), self.shards.holding():
             yield
 
+    def resolve(self, x: Tensor, *, is_gaussian: bool = True) -> Choices:
+        """What the defaults stand for on these training inputs, `(*batch, n, d)`. `repr` then shows it."""
+        with torch.no_grad():
+            num_dims = metric_coordinates(self.base_kernel, x[..., :1, :]).shape[-1]
+        self._data = Data(x.shape[-2], num_dims, is_gaussian)
+        return choose(self.variant, self.prediction, self.plans.rule, self._data)
+
     def extra_repr(self) -> str:
-        return f"num_neighbors={self.num_neighbors}, variant={self.variant!r}, prediction={self.prediction!r}"
+        variant, prediction = self.variant, self.prediction
+        if self._data is not None:
+            variant, prediction = choose(variant, prediction, self.plans.rule, self._data)
+        return f"num_neighbors={self.num_neighbors}, {variant=}, {prediction=}"
 
     def is_stale(self) -> bool:
         return (self.plans if current_ranks() is None else self.shards).is_stale
@@ -144,7 +151,10 @@ class VecchiaKernel(ApproximationKernel):
     def _covariance(self, batch: Batch) -> LinearOperator:
         if self._is_response(batch):
             plans = self._plans_of(batch)
-            weights = [_response_weights(member, plan) for member, plan in zip(batch, plans, strict=True)]
+            weights = [
+                member.take(plan.rows).factor(plan.pattern).weights.to(batch.x.dtype)
+                for member, plan in zip(batch, plans, strict=True)
+            ]
             covariance = VecchiaLinearOperator.from_members(batch.members, plans, weights)
         else:
             systems = self._systems(batch, self.variant)
@@ -160,14 +170,11 @@ class VecchiaKernel(ApproximationKernel):
         self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
     ) -> Posterior:
         batch = Batch(self.base_kernel, x, noise, scale)
-        variant = self.variant if is_gaussian else self._latent_variant(x)
-        kind, count = self.prediction or variant, self.num_prediction_neighbors
-        # In gaps SGV's own posterior can have a hundred times the prior's variance, so it is no default.
-        if self.prediction is None and variant == "sgv":
-            kind = "latent" if self._is_cheap_to_fill(batch) else "nearest"
-            if kind == "nearest" and self._num_prediction_neighbors is None:
-                count = max(count, min(3 * count, 180))
-        if kind in ("response", "nearest") or self._is_exact(batch):
+        (variant, kind), count = self.resolve(x, is_gaussian=is_gaussian), self.num_prediction_neighbors
+        if (variant, kind, self.prediction, self._num_prediction_neighbors) == ("sgv", "nearest", None, None):
+            # Such models are chosen for noisy data, where many more rows inform each point.
+            count = max(count, min(3 * count, 180))
+        if kind == "nearest" or self._is_exact(batch):
             # Points in gaps would get all of so few rows anyway, so one factorisation may serve all.
             is_small = self._num_prediction_neighbors is None and columns.shape[-2] <= min(4 * count, 256)
             return ResponsePosterior(batch, columns, count, is_small)
@@ -186,13 +193,7 @@ class VecchiaKernel(ApproximationKernel):
     def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: tuple[int, ...]) -> list[LatentPrior]:
         """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
         batch = Batch(self.base_kernel, x, x.new_ones(*batch_shape, x.shape[-2]), scale)
-        return self._priors_under(batch, self._latent_variant(x))
-
-    def _latent_variant(self, x: Tensor) -> str:
-        """With few rows the fill-in costs little, and the latent variant needs far fewer Newton steps."""
-        if self.variant != "response":
-            return self.variant
-        return "latent" if x.shape[-2] <= 800 else "sgv"
+        return self._priors_under(batch, self.resolve(x, is_gaussian=False).variant)
 
     def _priors_under(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
@@ -220,15 +221,6 @@ class VecchiaKernel(ApproximationKernel):
     def _plans_of(self, batch: Batch) -> list[Plan]:
         return self.plans.get(batch.kernels, batch.inputs, is_exact=not self.training)
 
-    def _is_cheap_to_fill(self, batch: Batch) -> bool:
-        kernel, x, *_ = next(iter(batch))
-        if (
-            len(x) * self.num_neighbors
-            <= _MAX_ENTRIES_TO_FILL[min(kernel.point_set(x).locations.shape[-1], 4)]
-        ):
-            return True
-        return not any(latent_plan(plan, "latent").has_fill for plan in self._plans_of(batch))
-
     def _is_exact(self, batch: Batch) -> bool:
         return self.num_neighbors >= batch.x.shape[-2] - 1 and isinstance(self.plans.rule.neighbors, str)
 
@@ -239,11 +231,3 @@ class VecchiaKernel(ApproximationKernel):
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         # The approximation belongs to a set of noisy observations, and not to a pair of inputs.
         return self.base_kernel(x1, x2).to_dense()
-
-
-def _response_weights(member: Problem, plan: Plan) -> Tensor:
-    kernel, x, noise, scale = member
-    weights = conditional_weights(
-        kernel, x.index_select(0, plan.rows), (noise / scale)[plan.rows], plan.pattern
-    )
-    return rescaled(weights, scale).to(x.dtype)

@@ -15,11 +15,10 @@ from gpyx.bridge.means import find_basis_mean
 from gpyx.bridge.mlls import profiled_log_prob
 from gpyx.bridge.strategy import noise_variances
 from gpyx.guards.checks import as_index, require_finite
-from gpyx.vecchia.backends.choice import has_compiled_blocks
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.batch import Batch
-from gpyx.vecchia.factor.conditionals import conditional_weights
-from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.factor.operator import whiten_copies
+from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.kernel import VecchiaKernel
 
 ROWS_PER_PASS = 2**16
@@ -83,13 +82,8 @@ class MinibatchMarginalLogLikelihood(ExactMarginalLogLikelihood):
         members = list(batch)
 
         def mean_log_density(number: int, copies: Tensor) -> list[Tensor]:
-            (kernel, x, noise, scale), pattern = members[number], patterns[number]
-            is_large = has_compiled_blocks(self._plans[number].pattern)
-            weights = conditional_weights(kernel, x, noise / scale, pattern, prefers_compiled=is_large)
-            weights = weights * scale.rsqrt()
-            gathered = copies.index_select(1, pattern.indices.flatten()).view(-1, *weights.shape)
-            terms = weights[:, 0].log() - ((weights * gathered).sum(-1).square() + log(2 * pi)) / 2
-            return [terms.mean(-1).view(-1, 1, 1)]
+            whitened, logdet = whiten_copies(members[number].factor(patterns[number], n), copies)
+            return [-(whitened.square().mean(1, keepdim=True) + logdet / len(rows) + log(2 * pi)) / 2]
 
         residuals = (targets[..., used] - prior.mean).unsqueeze(-1)
         residuals = residuals.expand(*torch.broadcast_shapes(batch.shape, residuals.shape[:-2]), -1, -1)

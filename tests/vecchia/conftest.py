@@ -1,14 +1,11 @@
 import pytest
 
-from gpyx.vecchia.backends import choice as backends
-from gpyx.vecchia.graph import points as search
+from gpyx.vecchia.backends import choice
 
 
-@pytest.fixture(params=["portable", "compiled"])
+@pytest.fixture(params=choice.NAMES)
 def backend(request, monkeypatch):
-    """Sends small problems down each implementation."""
-    if request.param == "compiled":
-        monkeypatch.setattr(backends, "MAX_PORTABLE_ROWS", 0)
-        monkeypatch.setattr(search, "MAX_PORTABLE_ROWS", 0)
-        monkeypatch.setitem(search.MAX_BRUTE_FORCE_PAIRS, "cpu", 0)
+    """Sends small problems down each back end."""
+    if request.param == "numba":
+        monkeypatch.setattr(choice, "MAX_UNCOMPILED_ROWS", 0)
     return request.param

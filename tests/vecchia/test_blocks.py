@@ -59,9 +59,9 @@ def test_weights_and_their_gradients(name, grouped, backend, device):
 def test_many_columns_and_repeated_rows_give_the_compiled_loops_result(nu):
     kernel, x = matern(nu, [1.0] * 12), wave(25, 12)[0].repeat(2, 1)[:30]
     pattern, cotangent, results = rows_and_pattern(x, 8)[1], torch.randn(30, 9).to(x), []
-    for prefers_compiled in False, True:
+    for num_rows_in_all in 30, 10_000:
         arguments = MemberKernel(kernel, (), ()), x.requires_grad_(), x.new_full((30,), 0.1), pattern
-        weights = conditional_weights(*arguments, prefers_compiled=prefers_compiled)
+        weights = conditional_weights(*arguments, num_rows_in_all=num_rows_in_all)
         results.append([weights, gradients(weights * cotangent, kernel, x)])
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected)

@@ -1,6 +1,7 @@
 """Grouped, multi-resolution and meshed conditioning sets."""
 
 import pickle
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -257,10 +258,10 @@ def test_bad_options_are_named(options, error, message):
 
 @pytest.mark.parametrize("rule", RULES)
 def test_small_problems_need_no_compiler(rule, monkeypatch):
-    requested = []
-    monkeypatch.setattr(backends, "import_module", requested.append)
+    requested = set()
+    monkeypatch.setattr(backends, "import_module", lambda name: requested.add(name) or import_module(name))
     log_likelihood(StockGP(*wave(800), gpyx.VecchiaKernel(matern(), neighbors=rule))).backward()
-    assert not requested
+    assert requested == {"gpyx.vecchia.backends.torch"}
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -157,3 +157,21 @@ def test_a_stock_loop_trains_and_predicts():
 def test_impossible_observations_are_refused(family, y, message):
     with pytest.raises(ValueError, match=message):
         gpyx.VecchiaGP([0, 1, 2], y, likelihood=family)
+
+
+def test_a_stock_model_fitted_with_exposures_refuses_counts_without_them():
+    x, y = wave(30)
+    likelihood = gpyx.LaplaceLikelihood("poisson", exposure=torch.full_like(y, 50.0))
+    model = StockGP(x, (50 * y.exp()).round(), gpyx.VecchiaKernel(matern(), 5), likelihood=likelihood)
+    latent = model.eval()(x[:3] + 0.01)
+    assert_near(likelihood(latent, exposure=50.0).mean, 50 * likelihood(latent, exposure=1.0).mean)
+    for use in lambda counts: counts.mean, lambda counts: counts.sample():
+        with pytest.raises(ValueError, match="Pass exposure="):
+            use(likelihood(latent))
+
+
+@pytest.mark.parametrize(("n", "variant"), [(100, "latent"), (900, "sgv")])
+def test_repr_shows_the_variant_in_use(n, variant):
+    (x, y), kernel = wave(n), gpyx.VecchiaKernel(matern(), 5)
+    log_likelihood(StockGP(x, (y > 0).double(), kernel, likelihood=gpyx.LaplaceLikelihood("bernoulli")))
+    assert f"variant={variant!r}, prediction='latent'" in repr(kernel)

@@ -195,7 +195,7 @@ def test_too_much_fill_in_is_refused(monkeypatch):
 
 @pytest.mark.parametrize("entries", [0, 10**6])
 def test_sgv_predicts_a_gap_like_the_exact_gp_on_either_side_of_the_fill_limit(entries, monkeypatch):
-    monkeypatch.setitem(gpyx.vecchia.kernel._MAX_ENTRIES_TO_FILL, 2, entries)
+    monkeypatch.setitem(gpyx.vecchia.choices.MAX_ENTRIES_TO_FILL, 2, entries)
     x, y = wave(700, noise=0.3)
     is_hidden = (x - 0.6).norm(dim=1) < 0.2
     ours, exact = (

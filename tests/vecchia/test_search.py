@@ -75,7 +75,6 @@ def test_large_searches_in_many_dimensions_equal_brute_force(kind, d, device):
     points, positions = PointSet(x), torch.arange(len(x), device=device)
     order = brute_force.maximin(x, central_rows(x))
     assert torch.equal(points.maximin(), order)
-    assert torch.equal(brute_force.maximin_in_rounds(x, central_rows(x)), order)
     expected = brute_force.nearest(x[order], x[order], positions, 12)
     assert torch.equal(points.nearest_earlier(order, 12), expected)
     expected = brute_force.nearest(x, queries, positions.new_full((len(queries),), len(x)), 40)

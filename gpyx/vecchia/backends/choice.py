@@ -1,30 +1,61 @@
-"""Chooses between the compiled and the portable implementation, whose modules have the same functions."""
+"""Which back end does a piece of work. All give the same results, so this decides speed alone.
+
+A new back end is a folder that defines a `BACKEND`, its name in `NAMES`, and a case in the functions below.
+"""
 
 from importlib import import_module
-from types import ModuleType
 
+from torch import Tensor
+
+from gpyx.vecchia.backends.interface import Backend, Search
 from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.torch.search import BruteForce
+from gpyx.vecchia.backends.tree import Partitions
 
-MAX_PORTABLE_ROWS, MAX_PORTABLE_ENTRIES = 800, 800 * 81**2
+NAMES = ("torch", "numba")
+
+MAX_UNCOMPILED_ROWS, MAX_UNCOMPILED_ENTRIES = 800, 800 * 81**2
 """Up to here, a whole fit takes less time than compiling would."""
 
 MAX_COMPILED_WIDTH = 256
 """Wider blocks outgrow the cache when eight are held together, and suit LAPACK."""
 
-
-def compiled(name: str) -> ModuleType:
-    """A compiled module. Numba is imported on first use."""
-    return import_module(f"gpyx.vecchia.backends.numba.{name}")
+MAX_TREE_DIMENSION = 3
+"""In more dimensions a tree prunes too little, and a scan of large cells is faster."""
 
 
-def has_compiled_rows(pattern: Pattern) -> bool:
-    return pattern.indices.is_cpu and len(pattern.lengths) > MAX_PORTABLE_ROWS
+def load(name: str) -> Backend:
+    """Compilers are slow to import, so each back end is loaded on first use."""
+    return import_module(f"gpyx.vecchia.backends.{name}").BACKEND
 
 
-def has_compiled_blocks(pattern: Pattern, *, is_one_of_many: bool = False) -> bool:
-    is_large = len(pattern.lengths) * pattern.width**2 > MAX_PORTABLE_ENTRIES and pattern.groups is None
-    return (
-        pattern.indices.is_cpu
-        and pattern.width <= MAX_COMPILED_WIDTH
-        and (is_one_of_many or is_large or has_compiled_rows(pattern))
-    )
+def is_worth_compiling(num_rows: int) -> bool:
+    return num_rows > MAX_UNCOMPILED_ROWS
+
+
+def for_blocks(pattern: Pattern, num_rows_in_all: int = 0) -> Backend:
+    """To factor the blocks of `pattern`, which may be a small part of a model with `num_rows_in_all`."""
+    rows = max(len(pattern.lengths), num_rows_in_all)
+    is_wide = rows * pattern.width**2 > MAX_UNCOMPILED_ENTRIES and pattern.groups is None
+    can_compile = pattern.indices.is_cpu and pattern.width <= MAX_COMPILED_WIDTH
+    return load("numba" if can_compile and (is_wide or is_worth_compiling(rows)) else "torch")
+
+
+def for_products(pattern: Pattern) -> Backend:
+    return load("numba" if pattern.indices.is_cpu and is_worth_compiling(len(pattern.lengths)) else "torch")
+
+
+def for_solves(pattern: Pattern) -> Backend:
+    """The recursion over the rows is sequential, so both back ends run it on the host."""
+    return load("numba" if is_worth_compiling(len(pattern.lengths)) else "torch")
+
+
+def for_search(partitions: Partitions, queries: Tensor) -> Search:
+    """Only a small search stays on a GPU: brute force there is far slower than the host's pruning."""
+    n, d = partitions.points.shape
+    if n * len(queries) <= MAX_UNCOMPILED_ROWS**2:
+        return BruteForce(partitions.points)
+    # A scan tests every cell's box, so from about 8,192 * 4^d rows the tree wins again.
+    if d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d:
+        return import_module("gpyx.vecchia.backends.numba.search").TreeSearch(partitions)
+    return import_module("gpyx.vecchia.backends.numba.scan").ScanSearch(partitions)

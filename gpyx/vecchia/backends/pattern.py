@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+HOST = torch.device("cpu")
+
 
 @dataclass(frozen=True, eq=False)
 class Pattern:

@@ -1,5 +1,6 @@
 """Partitions of points as flat arrays, for the compiled searches: a balanced k-d tree, and large cells."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +39,21 @@ class Cells(NamedTuple):
     def project(self, points: np.ndarray) -> np.ndarray:
         """The coordinates, `(n, k)`, that the boxes refer to."""
         return _product(points - self.origin, self.axes)
+
+
+class Partitions:
+    """Those of `points`, `(n, d)`, each built on first use."""
+
+    def __init__(self, points: torch.Tensor) -> None:
+        self.points = points
+
+    @cached_property
+    def tree(self) -> Tree:
+        return build_tree(self.points.cpu().numpy())
+
+    @cached_property
+    def cells(self) -> Cells:
+        return build_cells(self.points.cpu().numpy())
 
 
 def build_cells(points: np.ndarray) -> Cells:

@@ -9,7 +9,10 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.linalg.members import Members, compact
+from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.factor.conditionals import conditional_weights, rescaled
 from gpyx.vecchia.factor.covariance import MemberKernel
+from gpyx.vecchia.factor.sparse import InverseFactor
 
 
 class Problem(NamedTuple):
@@ -19,6 +22,15 @@ class Problem(NamedTuple):
     x: Tensor  # (n, d)
     noise: Tensor  # (n,)
     scale: Tensor  # ()
+
+    def take(self, rows: Tensor) -> Problem:
+        return self._replace(x=self.x.index_select(0, rows), noise=self.noise.index_select(0, rows))
+
+    def factor(self, pattern: Pattern, num_rows_in_all: int = 0) -> InverseFactor:
+        """The response variant: each row of `pattern` regressed on its neighbours' observations."""
+        kernel, x, noise, scale = self
+        weights = conditional_weights(kernel, x, noise / scale, pattern, num_rows_in_all=num_rows_in_all)
+        return InverseFactor(pattern, rescaled(weights, scale))
 
 
 class Batch:

@@ -1,8 +1,7 @@
 """The rows of a sparse inverse Cholesky factor, differentiable by whatever the kernel depends on."""
 
 import warnings
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.adjoints import first_order
-from gpyx.vecchia.backends.choice import compiled, has_compiled_blocks
+from gpyx.vecchia.backends import choice
+from gpyx.vecchia.backends.interface import Backend, Blocks, PairAlgebra, TermAlgebra, Terms
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
-from gpyx.vecchia.backends.torch import pairs as portable_pairs
 from gpyx.vecchia.factor.covariance import MemberKernel
 
 MAX_JITTER = 1e-4
@@ -43,7 +42,7 @@ def conditional_weights(
     pattern: Pattern,
     *,
     may_fail: bool = False,
-    prefers_compiled: bool = False,
+    num_rows_in_all: int = 0,
 ) -> Tensor:
     """Regress each row's variable on the rest of its row, under the covariance `kernel(x) + diag(diagonal)`.
 
@@ -53,27 +52,25 @@ def conditional_weights(
         x: `(variables, d)`.
         diagonal: `(variables,)`.
         may_fail: Give a singular block's rows zero as their first weight, instead of adding jitter.
-        prefers_compiled: For a small pattern that is one of many, which together repay the compiler.
+        num_rows_in_all: Of a model that `pattern` is a small part of. It may repay a compiler.
 
     Returns:
         `(rows, width)`, in float64, with zeros at the padding.
     """
-    is_compiled = has_compiled_blocks(pattern, is_one_of_many=prefers_compiled)
-    if is_compiled and (terms := kernel.terms(x)):
+    backend, diagonal = choice.for_blocks(pattern, num_rows_in_all), diagonal.double().contiguous()
+    if backend.terms is not None and (terms := kernel.terms(x)):
         profiles, coordinates, variances = zip(*terms, strict=True)
         layout = (list(profiles), [part.shape[-1] for part in coordinates])
-        return _FromTerms.apply(
-            pattern, may_fail, layout, torch.stack(variances), torch.cat(coordinates, -1), diagonal
-        )
+        tensors = diagonal, torch.stack(variances), torch.cat(coordinates, -1)
+        return _FromTerms.apply(backend.terms, pattern, may_fail, layout, *tensors)
 
-    backend = compiled("pairs") if is_compiled else portable_pairs
     tables = _tables(backend, pattern)
     on_pairs = kernel.on_pairs(x)
     if torch.is_grad_enabled() and sum(len(table.left) for table in tables) > MAX_RECORDED_PAIRS:
         values = [checkpoint(on_pairs, table.left, table.right, use_reentrant=False) for table in tables]
     else:
         values = [on_pairs(table.left, table.right) for table in tables]
-    return _FromPairs.apply(backend, pattern, may_fail, tables, diagonal, *values)
+    return _FromPairs.apply(backend.pairs, pattern, may_fail, tables, diagonal, *values)
 
 
 def rescaled(weights: Tensor, scale: Tensor) -> Tensor:
@@ -81,16 +78,16 @@ def rescaled(weights: Tensor, scale: Tensor) -> Tensor:
     return weights * scale.rsqrt() if scale.requires_grad or scale != 1 else weights
 
 
-def _tables(backend: ModuleType, pattern: Pattern) -> list[PairTable]:
-    if backend.__name__ not in pattern.cache:
+def _tables(backend: Backend, pattern: Pattern) -> list[PairTable]:
+    if backend.name not in pattern.cache:
         entries = len(pattern.blocks) * pattern.width * (pattern.width + 1) // 2
         if entries > MAX_TABLE_ENTRIES:
             raise ValueError(
                 f"These conditioning sets have {entries:,} covariances in all, above the limit of "
                 f"{MAX_TABLE_ENTRIES:,}. Use fewer neighbours, or fewer rows at a time."
             )
-        pattern.cache[backend.__name__] = backend.tables(pattern)
-    return pattern.cache[backend.__name__]
+        pattern.cache[backend.name] = backend.pairs.tables(pattern)
+    return pattern.cache[backend.name]
 
 
 def _with_jitter(
@@ -114,71 +111,56 @@ def _with_jitter(
 class _FromTerms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        pattern: Pattern,
-        may_fail: bool,
-        layout: Any,
-        variances: Tensor,
-        coordinates: Tensor,
-        diagonal: Tensor,
+        ctx: Any, algebra: TermAlgebra, pattern: Pattern, may_fail: bool, layout: Any, *tensors: Tensor
     ) -> Tensor:
-        backend = compiled("terms")
-        terms = backend.pack(*layout, variances, coordinates)
+        diagonal, variances, coordinates = tensors
+        terms = Terms(layout[0], layout[1], variances, coordinates)
         weights, jitter = _with_jitter(
-            pattern, may_fail, lambda jitter: backend.factor(pattern, terms, diagonal, jitter)
+            pattern, may_fail, lambda jitter: algebra.factor(Blocks(pattern, diagonal, jitter), terms)
         )
-        ctx.pattern, ctx.terms = pattern, terms
-        ctx.save_for_backward(diagonal, jitter, weights)
+        ctx.algebra, ctx.pattern, ctx.layout = algebra, pattern, layout
+        ctx.save_for_backward(jitter, weights, *tensors)
         return weights
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        return (
-            None,
-            None,
-            None,
-            *compiled("terms").adjoint(ctx.pattern, ctx.terms, *ctx.saved_tensors, by_weights),
-        )
+        jitter, weights, diagonal, *parts = ctx.saved_tensors
+        blocks, terms = Blocks(ctx.pattern, diagonal, jitter), Terms(*ctx.layout, *parts)
+        *by_terms, by_diagonal = ctx.algebra.adjoint(blocks, terms, weights, by_weights)
+        return None, None, None, None, by_diagonal, *by_terms
 
 
 class _FromPairs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        backend: Any,
-        pattern: Pattern,
-        may_fail: bool,
-        tables: list[PairTable],
-        diagonal: Tensor,
-        *values: Tensor,
+        ctx: Any, algebra: PairAlgebra, pattern: Pattern, may_fail: bool, tables: Any, *tensors: Tensor
     ) -> Tensor:
-        ctx.backend, ctx.pattern, ctx.tables = backend, pattern, tables
-        ctx.sizes = [len(table.blocks) for table in tables]
-        diagonal = diagonal.double().contiguous()
+        ctx.algebra, ctx.pattern, ctx.tables = algebra, pattern, tables
 
         def factor(jitter: Tensor) -> Tensor:
             weights = jitter.new_zeros(pattern.indices.shape)
-            parts = zip(tables, values, jitter.split(ctx.sizes), strict=True)
-            ctx.memos = [
-                backend.factor(pattern, table, own, diagonal, added, weights) for table, own, added in parts
-            ]
+            ctx.memos = [algebra.factor(*part, weights) for part in _by_table(ctx, jitter, *tensors)]
             return weights
 
         weights, jitter = _with_jitter(pattern, may_fail, factor)
-        ctx.save_for_backward(diagonal, jitter, weights, *values)
+        ctx.save_for_backward(weights, jitter, *tensors)
         return weights
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        diagonal, jitter, weights, *values = ctx.saved_tensors
-        by_weights, by_diagonal, by_values = by_weights.contiguous(), torch.zeros_like(diagonal), []
-        parts = zip(ctx.tables, values, jitter.split(ctx.sizes), ctx.memos, strict=True)
-        for table, table_values, table_jitter, memo in parts:
-            by_table_values, by_table_diagonal = ctx.backend.adjoint(
-                ctx.pattern, table, table_values, diagonal, table_jitter, weights, by_weights, memo
-            )
+        weights, *tensors = ctx.saved_tensors
+        by_weights, by_diagonal, by_values = by_weights.contiguous(), torch.zeros_like(tensors[1]), []
+        for part, memo in zip(_by_table(ctx, *tensors), ctx.memos, strict=True):
+            by_table_values, by_table_diagonal = ctx.algebra.adjoint(*part, weights, by_weights, memo)
             by_values.append(by_table_values)
             by_diagonal += by_table_diagonal
         return None, None, None, None, by_diagonal, *by_values
+
+
+def _by_table(
+    ctx: Any, jitter: Tensor, diagonal: Tensor, *values: Tensor
+) -> Iterator[tuple[Blocks, PairTable, Tensor]]:
+    jitters = jitter.split([len(table.blocks) for table in ctx.tables])
+    return zip((Blocks(ctx.pattern, diagonal, part) for part in jitters), ctx.tables, values, strict=True)

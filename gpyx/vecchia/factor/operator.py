@@ -12,7 +12,7 @@ from gpyx.linalg.members import Members, compact
 from gpyx.linalg.operator import StructuredLinearOperator
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor import sparse
-from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.factor.plan import Plan
 
 Map = Callable[[Any, Tensor, Tensor], Tensor]
 """A linear map of float64 `(n, k)` columns in the order of slots: `map(plan, weights, columns)`."""
@@ -117,16 +117,13 @@ class VecchiaLinearOperator(PlannedOperator, StructuredLinearOperator):
         return whitened.square().sum(-2).to(self.dtype), logdet
 
     def _whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
-        def whiten(plan: Plan, weights: Tensor, copies: Tensor) -> list[Tensor]:
-            product, logdet = self._whiten_member(plan, weights, side_by_side(copies).double())
-            return [one_by_one(product, copies), logdet.expand(len(copies), 1, 1)]
-
-        whitened, logdet = self.map_members(whiten, columns)
+        whitened, logdet = self.map_members(
+            lambda plan, weights, copies: whiten_copies(self._structure(plan, weights), copies), columns
+        )
         return whitened, logdet[..., 0, 0].to(self.dtype)
 
-    def _whiten_member(self, plan: Any, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        product, first = sparse.whiten(plan.pattern, weights, columns)
-        return product, -2 * first.double().log().sum()
+    def _structure(self, plan: Any, weights: Tensor) -> Any:
+        return sparse.InverseFactor(plan.pattern, weights)
 
     def _variances_of_member(self, plan: Any, weights: Tensor) -> Tensor:
         return sparse.variances(plan.pattern, weights)
@@ -171,6 +168,12 @@ class MapOperator(PlannedOperator):
 
     def _transpose_nonbatch(self) -> Self:
         return type(self)(*self._args, handle=self.handle, maps=self.maps[::-1])
+
+
+def whiten_copies(structure: Any, copies: Tensor) -> list[Tensor]:
+    """For `Members.map`: the whitened `(copies, n, k)` in float64, and the log-determinant for each."""
+    product, logdet = structure.whiten(side_by_side(copies).double())
+    return [one_by_one(product, copies), logdet.expand(len(copies), 1, 1)]
 
 
 def side_by_side(copies: Tensor) -> Tensor:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from gpyx.parallel.ranks import Ranks, current_ranks
 from gpyx.vecchia.backends.pattern import Pattern
-from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.factor.batch import Batch
-from gpyx.vecchia.factor.conditionals import conditional_weights
-from gpyx.vecchia.factor.operator import one_by_one, side_by_side
-from gpyx.vecchia.graph.plan import Plan, PlanCache
+from gpyx.vecchia.factor.operator import whiten_copies
+from gpyx.vecchia.factor.plan import Plan, PlanCache
 from gpyx.vecchia.graph.points import PointSet, inverse_permutation
 from gpyx.vecchia.graph.rules import GraphRule
 
@@ -105,16 +103,12 @@ def sharded_inv_gram_logdet(
         members = list(Batch(batch.kernel, x, noise, scale))
 
         def of_member(number: int, copies: Tensor) -> list[Tensor]:
-            (kernel, x, noise, scale), shard = members[number], shards[number]
-            count, size = len(shard.pattern.lengths), copies.shape[-1]
-            if not count:
+            shard, size = shards[number], copies.shape[-1]
+            if not len(shard.pattern.lengths):
                 return [copies.new_zeros(len(copies), k, k, dtype=torch.float64) for k in (size, 1)]
-            diagonal, scale = noise.index_select(0, shard.rows) / scale, scale.double()
-            weights = conditional_weights(kernel, x.index_select(0, shard.rows), diagonal, shard.pattern)
-            own = side_by_side(copies.index_select(1, shard.rows)).double()
-            product, first = sparse.whiten(shard.pattern, weights, own)
-            whitened, logdet = one_by_one(product, copies), count * scale.log() - 2 * first.log().sum()
-            return [whitened.mT @ whitened / scale, logdet.expand(len(copies), 1, 1)]
+            factor = members[number].take(shard.rows).factor(shard.pattern)
+            whitened, logdet = whiten_copies(factor, copies.index_select(1, shard.rows))
+            return [whitened.mT @ whitened, logdet]
 
         return batch.members.map(of_member, columns)
 

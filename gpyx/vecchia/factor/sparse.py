@@ -4,8 +4,7 @@ Columns are `(n, k)`. Sums are taken in float64, and results have the dtype of t
 Products and solves cost O(rows width k).
 """
 
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -13,22 +12,29 @@ import torch
 from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
-from gpyx.vecchia.backends import choice as backends
-from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
+from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.pattern import Pattern
-from gpyx.vecchia.backends.torch import sparse as portable_sparse
+from gpyx.vecchia.backends.torch import sparse as torch_sparse
 
 _MAX_CHUNK_ENTRIES = 2**23
 
 
-def whiten(pattern: Pattern, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """W @ columns, and each row's first weight. Together, their cotangents fill one array and not two."""
-    return _Whiten.apply(pattern, weights, columns)
+class InverseFactor(NamedTuple):
+    """The covariance structure inv(W.T @ W). Some of W's rows give their own terms of the log density."""
+
+    pattern: Pattern
+    weights: Tensor
+
+    def whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """W @ columns, and the log-determinant of the covariance."""
+        # From one function, the two cotangents fill one array and not two.
+        product, first = _Whiten.apply(*self, columns)
+        return product, -2 * first.double().log().sum()
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
     """W @ columns."""
-    return whiten(pattern, weights, columns)[0]
+    return _Whiten.apply(pattern, weights, columns)[0]
 
 
 def multiply_transposed(
@@ -57,25 +63,17 @@ def triangle_variances(factor: scipy.sparse.csr_array, sequence: np.ndarray, fir
     """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
     lower = scipy.sparse.csr_array(factor[sequence][:, sequence].sorted_indices())
     targets = sequence.argsort()[first:]
-    is_small = len(sequence) <= 2 * backends.MAX_PORTABLE_ROWS
-    return torch.from_numpy(
-        (portable_sparse if is_small else compiled("sparse")).inverse_diagonal(lower, targets)
-    )
+    # The triangle of a latent model has two rows for each of the data.
+    if not choice.is_worth_compiling(len(sequence) // 2):
+        return torch.from_numpy(torch_sparse.inverse_diagonal(lower, targets))
+    from gpyx.vecchia.backends.numba.sparse import inverse_diagonal
+
+    return torch.from_numpy(inverse_diagonal(lower, targets))
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     """The entries of `left @ right.T` that lie in the pattern, in float64. Not differentiable."""
-    return _backend(pattern).sampled_outer(pattern, left, right)
-
-
-def _backend(pattern: Pattern) -> ModuleType:
-    return compiled("sparse") if has_compiled_rows(pattern) else portable_sparse
-
-
-def _solve_on_host(pattern: Pattern, *arguments: Any) -> Tensor:
-    """The recursion over the rows is sequential, and so suits no GPU."""
-    host = pattern.on(torch.device("cpu"))
-    return _backend(host).solve(host, *arguments).to(pattern.indices.device)
+    return choice.for_products(pattern).sparse.sampled_outer(pattern, left, right)
 
 
 class _Whiten(torch.autograd.Function):
@@ -83,12 +81,12 @@ class _Whiten(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         ctx.pattern = pattern
         ctx.save_for_backward(weights, columns)
-        return _backend(pattern).multiply(pattern, weights, columns), weights[:, 0].clone()
+        return choice.for_products(pattern).sparse.multiply(pattern, weights, columns), weights[:, 0].clone()
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_product: Tensor, by_first: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
+        (weights, columns), backend = ctx.saved_tensors, choice.for_products(ctx.pattern).sparse
         by_weights = by_columns = None
         if ctx.needs_input_grad[1]:
             by_weights = sampled_outer(ctx.pattern, by_product, columns)
@@ -103,12 +101,12 @@ class _MultiplyTransposed(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(weights, columns)
-        return _backend(pattern).multiply_transposed(pattern, weights, columns, size)
+        return choice.for_products(pattern).sparse.multiply_transposed(pattern, weights, columns, size)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
-        (weights, columns), backend = ctx.saved_tensors, _backend(ctx.pattern)
+        (weights, columns), backend = ctx.saved_tensors, choice.for_products(ctx.pattern).sparse
         by_weights = sampled_outer(ctx.pattern, columns, by_product)
         return None, by_weights, backend.multiply(ctx.pattern, weights, by_product), None
 
@@ -116,7 +114,7 @@ class _MultiplyTransposed(torch.autograd.Function):
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-        solution = _solve_on_host(pattern, weights, columns, transposed)
+        solution = choice.for_solves(pattern).sparse.solve(pattern, weights, columns, transposed)
         ctx.pattern, ctx.transposed = pattern, transposed
         ctx.save_for_backward(weights, solution)
         return solution
@@ -125,7 +123,9 @@ class _Solve(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
-        by_columns = _solve_on_host(ctx.pattern, weights, by_solution, not ctx.transposed)
+        by_columns = choice.for_solves(ctx.pattern).sparse.solve(
+            ctx.pattern, weights, by_solution, not ctx.transposed
+        )
         sides = (solution, -by_columns) if ctx.transposed else (-by_columns, solution)
         return None, sampled_outer(ctx.pattern, *sides), by_columns, None
 
@@ -135,9 +135,8 @@ class _Variances(torch.autograd.Function):
     def forward(ctx: Any, pattern: Pattern, weights: Tensor) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(weights)
-        host = pattern.on(torch.device("cpu"))
-        factor = portable_sparse.to_scipy(host, weights, len(weights))
-        return triangle_variances(factor, host.order.numpy()).to(weights)
+        factor = torch_sparse.to_scipy(pattern, weights, len(weights))
+        return triangle_variances(factor, pattern.order.cpu().numpy()).to(weights)
 
     @staticmethod
     @first_order

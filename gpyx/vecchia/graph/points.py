@@ -6,22 +6,13 @@ import torch
 from torch import Tensor
 
 from gpyx.guards.checks import require_finite, require_small
-from gpyx.vecchia.backends.choice import MAX_PORTABLE_ROWS, compiled
+from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.torch import search as brute_force
-from gpyx.vecchia.backends.tree import Cells, Tree, build_cells, build_tree
-
-MAX_BRUTE_FORCE_PAIRS = {"cpu": MAX_PORTABLE_ROWS**2, "cuda": 2**36}
-"""Above this many pairs of points and queries, the search walks a tree on the host."""
-
-MAX_TREE_DIMENSION = 3
-"""In more dimensions a tree prunes too little: the CPU scans large cells, and a GPU uses brute force."""
+from gpyx.vecchia.backends.tree import Partitions
 
 
-class PointSet:
+class PointSet(Partitions):
     """Searches among the float64 rows of `points`, `(n, d)`. Results are on their device."""
-
-    def __init__(self, points: Tensor) -> None:
-        self.points = points
 
     def __len__(self) -> int:
         return len(self.points)
@@ -32,30 +23,15 @@ class PointSet:
         return self.points
 
     @cached_property
-    def tree(self) -> Tree:
-        return build_tree(self.points.cpu().numpy())
-
-    @cached_property
-    def cells(self) -> Cells:
-        return build_cells(self.points.cpu().numpy())
-
-    @cached_property
     def spatial_order(self) -> Tensor:
         """The rows, with near ones close together, which is the order that suits the caches."""
-        if len(self) <= MAX_PORTABLE_ROWS:
+        if not choice.is_worth_compiling(len(self)):
             return torch.arange(len(self), device=self.points.device)
         return torch.from_numpy(self.tree.spatial_order).to(self.points.device)
 
     def maximin(self) -> Tensor:
         """Start at the row nearest the mean, and always take the row farthest from those taken."""
-        first = central_rows(self.points)
-        if len(self) <= MAX_PORTABLE_ROWS:
-            return brute_force.maximin(self.points, first)
-        if self._suits_brute_force(self.points):
-            return brute_force.maximin_in_rounds(self.points, first)
-        if not self._suits_tree:
-            return compiled("scan").maximin(self.cells, self.points, int(first))
-        return compiled("search").maximin(self.tree, self.points, int(first)).to(self.points.device)
+        return choice.for_search(self, self.points).maximin(central_rows(self.points))
 
     def nearest_earlier(self, order: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
         """For each position of `order`, or each of `rows`, the `count` nearest earlier positions.
@@ -76,21 +52,9 @@ class PointSet:
 
     def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
         require_small((len(queries), count), "The table of neighbours", "Use fewer neighbours.")
-        if self._suits_brute_force(queries):
-            return brute_force.nearest(self.points[inverse_permutation(ranks)], queries, limits, count)
-        if not self._suits_tree:
-            return compiled("scan").nearest(self.cells, self.points, ranks, queries, limits, count)
-        return compiled("search").nearest(self.tree, ranks, queries, limits, count).to(queries.device)
-
-    def _suits_brute_force(self, queries: Tensor) -> bool:
-        is_small = len(self) * len(queries) <= MAX_BRUTE_FORCE_PAIRS.get(queries.device.type, 2**30)
-        return is_small or not (queries.is_cpu or self._suits_tree)
-
-    @property
-    def _suits_tree(self) -> bool:
-        # A scan tests every cell's box, so with enough rows the tree wins again.
-        n, d = self.points.shape
-        return d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d
+        if not count:
+            return queries.new_empty(len(queries), 0, dtype=torch.int32)
+        return choice.for_search(self, queries).nearest(ranks, queries, limits, count)
 
 
 def central_rows(points: Tensor) -> Tensor:

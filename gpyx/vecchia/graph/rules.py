@@ -88,6 +88,11 @@ class GraphRule:
             return False
         return self.neighbors != "previous" or (isinstance(self.ordering, str) and self.ordering == "maximin")
 
+    def is_nested(self, num_dims: int) -> bool:
+        """Whether each conditioning set is sure to be a clique, so that latent values cause no fill-in."""
+        is_series = num_dims == 1 and (self.neighbors, self.ordering) == ("nearest", "coordinate")
+        return is_series or self.neighbors in ("previous", "mra")
+
     def check_size(self, n: int) -> None:
         """Refuse n rows, if the options cannot serve them."""
         for name, value in ("ordering", self.ordering), ("neighbors", self.neighbors):

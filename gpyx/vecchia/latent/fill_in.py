@@ -1,8 +1,11 @@
-"""The posterior precision of any latent graph, through METIS's ordering and SuperLU's factorisation.
+"""The posterior precision of any latent graph: METIS's ordering, and a Cholesky factor in dense panels.
 
-In two dimensions the factor costs about O(n^1.5) time and O(n log n) memory.
+SciPy has no sparse Cholesky factorisation. Its SuperLU fails above 71 million entries, cannot be interrupted,
+and lacks the selected inverse that the gradient needs. In two dimensions the factor costs about O(n^1.5) time
+and O(n log n) memory.
 """
 
+from collections import defaultdict, deque
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,16 +14,16 @@ import pymetis
 import torch
 from linear_operator.utils.errors import NotPSDError
 from scipy import sparse
-from scipy.sparse.linalg import SuperLU, splu
 from torch import Tensor
 
 from gpyx.guards.checks import MAX_DENSE_ENTRIES
 from gpyx.linalg.indexing import principal_block
+from gpyx.linalg.low_rank import lower_inverse
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 
 MAX_FACTOR_ENTRIES = MAX_DENSE_ENTRIES // 2
-"""The most entries of the filled-in factor; SuperLU holds it twice, with indices."""
+"""The most entries of the filled-in factor. Its dense panels hold up to about twice as many."""
 
 _MAX_PANEL_COLUMNS = 96
 
@@ -116,30 +119,47 @@ class FilledFactor:
         self._pattern, self._structure = pattern, pattern.cache[_Structure]
         self._prior = to_scipy(pattern, weights, len(weights))[:, self._structure.order]
         diagonal = sparse.diags_array(precisions.numpy()[self._structure.order])
-        precision = sparse.csc_array(self._prior.T @ self._prior + diagonal)
-        try:
-            self._lu: SuperLU = splu(
-                precision,
-                "NATURAL",
-                diag_pivot_thresh=0,
-                options={"SymmetricMode": True, "Equil": False},
-            )
-        except RuntimeError as error:
-            raise NotPSDError("The posterior precision of the latent values is singular.") from error
-        self._pivots = self._lu.U.diagonal()
-        if not (self._pivots > 0).all():
-            raise NotPSDError("The posterior precision of the latent values is singular.")
-        self.logdet = float(np.log(self._pivots).sum())
+        precision = sparse.tril(self._prior.T @ self._prior + diagonal, format="csc")
+        panels, updates = self._structure.panels, defaultdict(list)
+        # For each panel, the factor's triangle on its columns and the rows below that.
+        self._blocks = deque[tuple[Tensor, Tensor]]()
+        for number, panel in reversed(list(enumerate(panels))):
+            size, k = len(panel.front), panel.stop - panel.start
+            front, (entries, where) = torch.from_numpy(np.zeros((size, size))), _locate(precision, panel)
+            front.numpy()[where] = precision.data[entries]
+            for rows, update in updates.pop(number, []):
+                places = torch.from_numpy(panel.front.searchsorted(rows))
+                spread = update.new_zeros(len(rows), size).scatter_(1, places.expand_as(update), update)
+                front.index_add_(0, places, spread)
+            head, failure = torch.linalg.cholesky_ex(front[:k, :k])
+            if failure:
+                raise NotPSDError("The posterior precision of the latent values is singular.")
+            tail = torch.linalg.solve_triangular(head.T, front[k:, :k], upper=True, left=False)
+            updates[panel.parent].append((panel.front[k:], front[k:, k:].addmm(tail, tail.T, alpha=-1)))
+            self._blocks.appendleft((head, tail))
+        self.logdet = 2 * float(torch.cat([head.diagonal() for head, _ in self._blocks]).log().sum())
 
     def solve(self, columns: Tensor) -> Tensor:
-        return torch.from_numpy(
-            self._lu.solve(columns.numpy()[self._structure.order])[self._structure.positions]
-        )
+        result = torch.from_numpy(columns.numpy()[self._structure.order])
+        steps = [
+            (result[panel.start : panel.stop], torch.from_numpy(panel.front[len(head) :]), head, tail)
+            for panel, (head, tail) in zip(self._structure.panels, self._blocks, strict=True)
+        ]
+        for own, below, head, tail in reversed(steps):
+            own.copy_(torch.linalg.solve_triangular(head, own, upper=False))
+            result.index_add_(0, below, -(tail @ own))
+        for own, below, head, tail in steps:
+            own.addmm_(tail.T, result.index_select(0, below), alpha=-1)
+            own.copy_(torch.linalg.solve_triangular(head.T, own, upper=True))
+        return torch.from_numpy(result.numpy()[self._structure.positions])
 
     def triangle(self) -> tuple[sparse.csr_array, np.ndarray]:
-        positions = self._structure.positions
-        factor = sparse.csr_array((self._lu.L * np.sqrt(self._pivots)).T)
-        return factor[positions][:, positions], self._structure.order[::-1]
+        order, parts = self._structure.order, []
+        for panel, block in zip(self._structure.panels, self._blocks, strict=True):
+            part = sparse.csr_array(torch.cat(block).T.numpy())
+            arrays = part.data, order[panel.front][part.indices].astype(np.int32), part.indptr
+            parts.append(sparse.csr_array(arrays, shape=(part.shape[0], len(order))))
+        return sparse.vstack(parts[::-1], format="csr")[self._structure.positions], order[::-1]
 
     @cached_property
     def selected_inverse(self) -> tuple[Tensor, Tensor]:
@@ -156,37 +176,28 @@ class FilledFactor:
 
     def _invert_into(self, lower: sparse.csc_array) -> None:
         """Overwrite `lower` with those entries of the inverse: Takahashi's recursion on dense panels."""
-        panels, unit = self._structure.panels, self._lu.L
+        panels, fronts = self._structure.panels, dict[int, Tensor]()
         last_child = {panel.parent: number for number, panel in enumerate(panels)}
-        places, fronts = np.empty(len(self._pivots), np.int64), dict[int, Tensor]()
-
-        def locate(matrix: sparse.csc_array, panel: _Panel) -> tuple[slice, tuple[np.ndarray, np.ndarray]]:
-            bounds = matrix.indptr[panel.start : panel.stop + 1]
-            entries = slice(bounds[0], bounds[-1])
-            return entries, (
-                places[matrix.indices[entries]],
-                np.arange(len(bounds) - 1).repeat(np.diff(bounds)),
-            )
-
-        for number, panel in enumerate(panels):
-            size, k = len(panel.front), panel.stop - panel.start
-            places[panel.front] = np.arange(size)
-            block, front = np.zeros((size, k)), torch.from_numpy(np.empty((size, size)))
-            entries, where = locate(unit, panel)
-            block[where] = unit.data[entries]
-            head, tail = torch.from_numpy(block).split([k, size - k])
+        for number, (panel, (head, tail)) in enumerate(zip(panels, self._blocks, strict=True)):
+            k, front = len(head), head.new_empty(len(panel.front), len(panel.front))
             if panel.parent >= 0:
                 rows = torch.from_numpy(panels[panel.parent].front.searchsorted(panel.front[k:]))
                 front[k:, k:] = principal_block(fronts[panel.parent], rows)
                 if last_child[panel.parent] == number:
                     del fronts[panel.parent]
-            head = torch.linalg.solve_triangular(head, torch.from_numpy(np.eye(k)), upper=False)
+            head = lower_inverse(head)
             gain = -tail @ head
             front[k:, :k] = front[k:, k:] @ gain
             front[:k, k:] = front[k:, :k].T
-            pivots = torch.from_numpy(self._pivots[panel.start : panel.stop])
-            front[:k, :k] = (head.T / pivots) @ head + gain.T @ front[k:, :k]
-            entries, where = locate(lower, panel)
+            front[:k, :k] = head.T @ head + gain.T @ front[k:, :k]
+            entries, where = _locate(lower, panel)
             lower.data[entries] = front.numpy()[where]
             if number in last_child:
                 fronts[number] = front
+
+
+def _locate(matrix: sparse.csc_array, panel: _Panel) -> tuple[slice, tuple[np.ndarray, np.ndarray]]:
+    """The entries of a lower triangle in the panel's columns, and their places in its front."""
+    bounds = matrix.indptr[panel.start : panel.stop + 1]
+    entries, columns = slice(bounds[0], bounds[-1]), np.arange(len(bounds) - 1).repeat(np.diff(bounds))
+    return entries, (panel.front.searchsorted(matrix.indices[entries]), columns)

@@ -1,17 +1,17 @@
 """Graphs over 2 n variables: the latent value of each slot, and then the observation of each slot."""
 
 from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
-from gpyx.vecchia.backends.pattern import Pattern
-from gpyx.vecchia.backends.torch import latent as portable_latent
-from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.backends.choice import is_worth_compiling
+from gpyx.vecchia.backends.pattern import HOST, Pattern
+from gpyx.vecchia.backends.torch import latent as torch_latent
+from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.points import inverse_permutation
-
-HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +39,17 @@ class LatentPlan(Plan):
         return LatentPlan(*moved, self.latent, self.has_observations, self.has_fill, self.is_response_first)
 
 
+def compiled_loops() -> Any:
+    """These are sequential, so they run on the host under any back end. Numba is imported on first use."""
+    return import_module("gpyx.vecchia.backends.numba.latent")
+
+
 def latent_plan(plan: Plan, variant: str) -> LatentPlan:
     """The `"latent"` or `"sgv"` variant of a plan, made once. Cost: O(n m^2)."""
     if variant not in plan.pattern.cache:
         pattern = plan.pattern.on(HOST)
         arrays = (pattern.indices.numpy(), pattern.lengths.numpy(), pattern.order.numpy())
-        backend = compiled("latent") if has_compiled_rows(pattern) else portable_latent
+        backend = compiled_loops() if is_worth_compiling(len(plan.rows)) else torch_latent
         is_latent = torch.from_numpy(backend.choose_latent(*arrays))
         # The rule keeps every neighbour exactly when the sets are nested.
         is_nested = torch.equal(is_latent, pattern.is_entry)
@@ -83,9 +88,9 @@ def arrange(rows: Tensor, pattern: Pattern, is_latent: Tensor, *, has_fill: bool
 
     latent_indices, latent_lengths = indices.where(indices < n, 0), is_latent.sum(1, dtype=torch.int32)
     sequence = pattern.order
-    if has_compiled_rows(pattern):
+    if is_worth_compiling(n):
         arrays = latent_indices.numpy(), latent_lengths.numpy()
-        sequence = torch.from_numpy(compiled("latent").local_sequence(*arrays))
+        sequence = torch.from_numpy(compiled_loops().local_sequence(*arrays))
     observations = torch.zeros_like(indices)
     observations[:, 0], observations[:, 1] = indices[:, 0] + n, indices[:, 0]
     whole = Pattern(

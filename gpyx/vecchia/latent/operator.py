@@ -19,8 +19,8 @@ class LatentVecchiaLinearOperator(VecchiaLinearOperator):
     Products and samples cost O(n m). Solves and log-determinants factor the posterior precision.
     """
 
-    def _whiten_member(self, plan: LatentPlan, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        return LatentSystem(plan, weights).whiten(columns)
+    def _structure(self, plan: LatentPlan, weights: Tensor) -> LatentSystem:
+        return LatentSystem(plan, weights)
 
     def _variances_of_member(self, plan: LatentPlan, weights: Tensor) -> Tensor:
         return sparse.variances(plan.pattern, weights)[len(plan.rows) :]

@@ -14,11 +14,11 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
-from gpyx.vecchia.backends.choice import compiled, has_compiled_rows
-from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.choice import is_worth_compiling
+from gpyx.vecchia.backends.pattern import HOST, Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 from gpyx.vecchia.factor import sparse
-from gpyx.vecchia.latent.layout import HOST, LatentPlan
+from gpyx.vecchia.latent.layout import LatentPlan, compiled_loops
 
 MAX_DENSE_ROWS = 400
 
@@ -53,7 +53,7 @@ class NestedFactor:
             weights.contiguous().numpy(),
             factor,
         )
-        compiled("latent").factorise(*self._arrays)
+        self._run(compiled_loops().factorise, 2)
         self._factor = torch.from_numpy(factor)
         self.logdet = 2 * float(self._factor[:, 0].log().sum())
         if not np.isfinite(self.logdet):
@@ -70,8 +70,14 @@ class NestedFactor:
     @cached_property
     def selected_inverse(self) -> tuple[Tensor, Tensor]:
         inverse, product = np.empty(self._factor.shape), np.zeros(self._factor.shape)
-        compiled("latent").invert(*self._arrays, inverse, product)
+        self._run(compiled_loops().invert, 4, inverse, product)
         return torch.from_numpy(inverse[:, 0].copy()), torch.from_numpy(product)
+
+    def _run(self, loop: Any, num_scratch_columns: int, *results: np.ndarray) -> None:
+        n, width = self._pattern.indices.shape
+        compiled_loops().in_turn(
+            loop, n, width**2, np.zeros((n, num_scratch_columns)), *self._arrays, *results
+        )
 
 
 class DenseFactor:
@@ -103,7 +109,7 @@ class DenseFactor:
 def factorise(plan: LatentPlan, weights: Tensor) -> Factor:
     conditionals, observations = _on_host(weights).chunk(2)
     arguments = plan.latent, conditionals, observations[:, 0].square()
-    if has_compiled_rows(plan.latent):
+    if is_worth_compiling(len(conditionals)):
         return (_filled_factor if plan.has_fill else NestedFactor)(*arguments)
     return (DenseFactor if len(conditionals) <= MAX_DENSE_ROWS else _filled_factor)(*arguments)
 

@@ -90,8 +90,9 @@ class LatentSystem:
         """
         if means is None:
             means = LatentSystem(self.plan, self.weights.detach(), self.factor).means(y.detach())
-        whitened, first = sparse.whiten(self.plan.pattern, self.weights, torch.cat([means.detach(), y]))
-        return whitened, precision.logdet(self.factor, self.weights) - 2 * first.log().sum()
+        joint = sparse.InverseFactor(self.plan.pattern, self.weights)
+        whitened, logdet = joint.whiten(torch.cat([means.detach(), y]))
+        return whitened, logdet + precision.logdet(self.factor, self.weights)
 
 
 class _Join(torch.autograd.Function):

@@ -18,7 +18,7 @@ from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.graph.points import inverse_permutation
-from gpyx.vecchia.latent.layout import HOST, LatentPlan
+from gpyx.vecchia.latent.layout import LatentPlan
 from gpyx.vecchia.latent.precision import Factor
 from gpyx.vecchia.latent.system import LatentSystem
 from gpyx.vecchia.predict.exact import DenseCovariance
@@ -174,12 +174,14 @@ class LatentCovariance(LinearOperator):
             place = scipy.sparse.csr_array(
                 (np.ones(len(slots)), (slots, np.arange(len(slots)))), shape=(t, len(slots))
             )
-            cross = cross + place @ to_scipy(link.pattern.on(HOST), weights, n)
-        pattern = self._pattern.on(HOST)
+            cross = cross + place @ to_scipy(link.pattern, weights, n)
+        pattern = self._pattern
         joint = scipy.sparse.block_array(
             [[triangle, None], [cross, to_scipy(pattern, self._weights, t)]], format="csr"
         )
-        variances = sparse.triangle_variances(joint, np.concatenate([sequence, n + pattern.order.numpy()]), n)
+        variances = sparse.triangle_variances(
+            joint, np.concatenate([sequence, n + pattern.order.cpu().numpy()]), n
+        )
         return variances.to(self.device, self.dtype)[self._slots]
 
     @property

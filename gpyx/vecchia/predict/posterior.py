@@ -14,7 +14,7 @@ from gpyx.linalg.members import compact
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.batch import Batch
 from gpyx.vecchia.factor.operator import VecchiaLinearOperator
-from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.points import inverse_permutation
 from gpyx.vecchia.predict.exact import DenseCovariance, exact_posterior
 from gpyx.vecchia.predict.regression import MAX_SMALL_SET, Regressor, TestSets
@@ -41,7 +41,7 @@ class ResponsePosterior:
         if (n := columns.shape[-2]) <= num_neighbors:
             self._max_exact = MAX_EXACT_ROWS * (4 if n > 128 else 1)
         self._regressors = [Regressor(*member, num_neighbors) for member in batch]
-        # Its outer third of the neighbours fades, so that as many count in full.
+        # It gives the farthest third of its neighbours little weight, so it takes half as many again.
         self._sequential = [SequentialRegressor(*member, 3 * num_neighbors // 2) for member in batch]
 
     def predict(self, x: Tensor, *, in_sequence: bool = False) -> tuple[Tensor, LinearOperator]:

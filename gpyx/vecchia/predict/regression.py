@@ -17,12 +17,16 @@ from gpyx.vecchia.backends.torch import search as brute_force
 from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.factor.conditionals import conditional_weights, latent_nugget
 from gpyx.vecchia.factor.covariance import MemberKernel
-from gpyx.vecchia.graph.plan import Plan
+from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.points import PointSet, central_rows, inverse_permutation
 from gpyx.vecchia.graph.rules import Graph
 
 MAX_SMALL_SET = 512
 """Up to this many test points, sets are ordered all at once, and each set's slots are in sequence."""
+
+_ONE_SIDED_RATIO = 0.1234
+"""A point lies outside the data if its least squared distance to a neighbour is this share of the largest.
+No regular grid meets the value exactly, so rounding never decides."""
 
 
 class TestSets(NamedTuple):
@@ -166,6 +170,5 @@ def _deep_in_gaps(sets: TestSets, coordinates: Tensor, data: Tensor, observed: T
     near, far = ((coordinates - data[observed[:, k]]).square().sum(-1) for k in (0, -1))
     to_earlier = (coordinates - coordinates[pattern.indices[:, 1]]).square().sum(-1)
     gaps = round_distance(near.where(pattern.lengths == 1, near.minimum(to_earlier)))
-    # The ratio is one that no regular grid meets exactly.
-    gaps = gaps.where(near > 0.1234 * far, 0.0).view(-1, t)
+    gaps = gaps.where(near > _ONE_SIDED_RATIO * far, 0.0).view(-1, t)
     return (gaps > gaps.topk(count + 1).values[:, -1:]).flatten().nonzero()[:, 0]

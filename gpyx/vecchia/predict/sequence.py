@@ -18,8 +18,6 @@ from gpyx.vecchia.graph.points import PointSet
 from gpyx.vecchia.predict.regression import MAX_SMALL_SET, Link, Regression, Regressor, TestSets
 
 _SLOTS_PER_CHUNK = 2**13
-_MIN_ROWS_TO_COMPILE = 2000
-"""A model of this size has compiled the block algebra for its training already."""
 
 
 class SequentialRegressor(Regressor):
@@ -74,11 +72,7 @@ class SequentialRegressor(Regressor):
         indices = torch.arange(x.shape[:2].numel(), dtype=torch.int32, device=x.device).view(x.shape[:2])
         pattern = Pattern(indices, 1 + m + (earlier[:, :-1] >= 0).sum(-1, dtype=torch.int32))
         weights = conditional_weights(
-            kernel,
-            x.flatten(0, 1),
-            torch.cat(diagonal, 1).flatten(),
-            pattern,
-            prefers_compiled=len(self._x) >= _MIN_ROWS_TO_COMPILE,
+            kernel, x.flatten(0, 1), torch.cat(diagonal, 1).flatten(), pattern, num_rows_in_all=len(self._x)
         )
         return weights * self._scale.double().rsqrt()
 

@@ -9,8 +9,11 @@ The backward pass factors each block again, which is faster than storing L.
 from typing import NamedTuple
 
 import numpy as np
+from numpy import ndarray
+from torch import Tensor
 
-from gpyx.parallel.compiler import inlined
+from gpyx.parallel.compiler import floats, inlined
+from gpyx.vecchia.backends.interface import Blocks
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
 from gpyx.vecchia.backends.pattern import MIN_PIVOT
 
@@ -18,11 +21,17 @@ from gpyx.vecchia.backends.pattern import MIN_PIVOT
 class Rows(NamedTuple):
     """The arrays of a pattern, and what is added to the blocks' diagonals."""
 
-    indices: np.ndarray
-    lengths: np.ndarray
-    blocks: np.ndarray
-    diagonal: np.ndarray  # for each variable
-    jitter: np.ndarray  # for each block, relative
+    indices: ndarray
+    lengths: ndarray
+    blocks: ndarray
+    diagonal: ndarray  # for each variable
+    jitter: ndarray  # for each block, relative
+
+    @classmethod
+    def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
+        pattern, diagonal, jitter = blocks
+        indices, lengths = pattern.indices.numpy(), pattern.lengths.numpy()
+        return cls(indices, lengths, groups.numpy(), floats(diagonal), floats(jitter))
 
 
 @inlined
@@ -32,7 +41,7 @@ def row_start(i: int) -> int:
 
 
 @inlined
-def list_variables(rows: Rows, first: int, count: int, variables: np.ndarray, sizes: np.ndarray) -> int:
+def list_variables(rows: Rows, first: int, count: int, variables: ndarray, sizes: ndarray) -> int:
     """List the variables of `count` blocks, one a lane, and return the largest block's size."""
     size = 0
     for lane in range(LANES):
@@ -49,13 +58,7 @@ def list_variables(rows: Rows, first: int, count: int, variables: np.ndarray, si
 
 @inlined
 def factorise(
-    rows: Rows,
-    first: int,
-    size: int,
-    variables: np.ndarray,
-    sizes: np.ndarray,
-    triangle: np.ndarray,
-    floors: np.ndarray,
+    rows: Rows, first: int, size: int, variables: ndarray, sizes: ndarray, triangle: ndarray, floors: ndarray
 ) -> None:
     """Add the diagonal, then overwrite `triangle` with L, its diagonal inverted.
 
@@ -95,13 +98,13 @@ def factorise(
 
 
 @inlined
-def _finish_entry(triangle: np.ndarray, start: int, i: int, j: int, entry: float, pivot: float) -> None:
+def _finish_entry(triangle: ndarray, start: int, i: int, j: int, entry: float, pivot: float) -> None:
     store(triangle, start + j, entry)
     store(triangle, start + i, pivot - entry * entry)
 
 
 @inlined
-def _solve_forward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
+def _solve_forward(triangle: ndarray, size: int, vector: ndarray) -> None:
     for i in range(size):
         start, total = row_start(i), load(vector, i)
         for p in range(i):
@@ -110,7 +113,7 @@ def _solve_forward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
 
 
 @inlined
-def _solve_backward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None:
+def _solve_backward(triangle: ndarray, size: int, vector: ndarray) -> None:
     for i in range(size - 1, -1, -1):
         start = row_start(i)
         solved = load(vector, i) * load(triangle, start + i)
@@ -120,7 +123,7 @@ def _solve_backward(triangle: np.ndarray, size: int, vector: np.ndarray) -> None
 
 
 @inlined
-def _find_members(rows: Rows, first: int, count: int, member: int, lengths: np.ndarray) -> int:
+def _find_members(rows: Rows, first: int, count: int, member: int, lengths: ndarray) -> int:
     """The length of each block's row number `member`, zero if it has none. Returns the longest."""
     longest = 0
     for lane in range(LANES):
@@ -132,13 +135,7 @@ def _find_members(rows: Rows, first: int, count: int, member: int, lengths: np.n
 
 @inlined
 def write_weights(
-    rows: Rows,
-    first: int,
-    count: int,
-    triangle: np.ndarray,
-    vector: np.ndarray,
-    lengths: np.ndarray,
-    weights: np.ndarray,
+    rows: Rows, first: int, count: int, triangle: ndarray, vector: ndarray, lengths: ndarray, weights: ndarray
 ) -> None:
     """Write the factor's rows for these blocks. A failed row gets zero as its first weight."""
     for member in range(rows.blocks.shape[1]):
@@ -165,17 +162,14 @@ def pull_back(
     first: int,
     count: int,
     size: int,
-    variables: np.ndarray,
-    triangle: np.ndarray,
-    vectors: np.ndarray,
-    lengths: np.ndarray,
-    weights: np.ndarray,
-    by_weights: np.ndarray,
-    by_entries: np.ndarray,
-    by_diagonal: np.ndarray,
+    work: tuple[ndarray, ...],
+    weights: ndarray,
+    by_weights: ndarray,
+    by_entries: ndarray,
+    by_diagonal: ndarray,
 ) -> None:
     """Set `by_entries` to the cotangent of the packed covariances, and add to that of the diagonal."""
-    width = weights.shape[1]
+    (variables, lengths, triangle, vectors), width = work, weights.shape[1]
     u, a = vectors[:width], vectors[width:]
     for entry in range(row_start(size)):
         store(by_entries, entry, broadcast(0.0))
@@ -211,7 +205,7 @@ def pull_back(
 
 
 @inlined
-def workspace(width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+def workspace(width: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
     """One thread's variables, sizes, packed triangle and two vectors."""
     variables, sizes = np.zeros((width, LANES), np.int32), np.zeros(LANES, np.int64)
     return variables, sizes, scratch(row_start(width)), scratch(2 * width)

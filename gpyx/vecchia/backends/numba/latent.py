@@ -5,19 +5,34 @@ from last to first gives P = V.T V with V in the same pattern. Each loop costs O
 """
 
 import numpy as np
+from numpy import ndarray
 
 from gpyx.parallel.compiler import compiled
+from gpyx.vecchia.backends.numba.pieces import in_turn
 
 
-@compiled
-def choose_latent(indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray) -> np.ndarray:
+def choose_latent(indices: ndarray, lengths: ndarray, sequence: ndarray) -> ndarray:
     """The rule of sparse general Vecchia (Katzfuss and Guinness 2021): which entries are latent values.
 
     A row keeps the largest set of neighbours that one of them, with its own latent set, contains.
     """
-    is_latent = np.zeros(indices.shape, np.bool_)
-    wanted_by, kept_by = np.full(len(indices), -1), np.full(len(indices), -1)
-    for row in sequence:
+    is_latent, marks = np.zeros(indices.shape, np.bool_), np.full((2, len(indices)), -1)
+    in_turn(_choose, len(indices), indices.shape[1] ** 2, indices, lengths, sequence, marks, is_latent)
+    return is_latent
+
+
+@compiled
+def _choose(
+    start: int,
+    stop: int,
+    indices: ndarray,
+    lengths: ndarray,
+    sequence: ndarray,
+    marks: ndarray,
+    is_latent: ndarray,
+) -> None:
+    wanted_by, kept_by = marks[0], marks[1]
+    for row in sequence[start:stop]:
         for k in range(1, lengths[row]):
             wanted_by[indices[row, k]] = row
         best, most = row, 0
@@ -34,11 +49,10 @@ def choose_latent(indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray
                 kept_by[indices[best, e]] = row
         for k in range(lengths[row]):
             is_latent[row, k] = k == 0 or kept_by[indices[row, k]] == row
-    return is_latent
 
 
 @compiled
-def local_sequence(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def local_sequence(indices: ndarray, lengths: ndarray) -> ndarray:
     """A sequence that keeps to the storage order, pulling rows forward only where another needs them."""
     sequence, stack = np.empty(len(indices), np.int32), np.empty(len(indices), np.int32)
     next_entry, count = np.zeros(len(indices), np.int32), 0
@@ -59,16 +73,22 @@ def local_sequence(indices: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 @compiled
 def factorise(
-    indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray, weights: np.ndarray, factor: np.ndarray
+    start: int,
+    stop: int,
+    spread: ndarray,
+    indices: ndarray,
+    lengths: ndarray,
+    sequence: ndarray,
+    weights: ndarray,
+    factor: ndarray,
 ) -> None:
-    """Overwrite `factor`, which holds d as its first column, with V.
+    """Overwrite `factor`, which holds d as its first column, with V. `spread` is `(n, 2)` zeros.
 
     Until its turn, a row holds P less the part a a.T that its own row of A adds. That part can be huge, and
     most of it cancels in the elimination, so the update is written without it.
     """
-    spread = np.zeros((len(indices), 2))
-    for step in range(len(sequence) - 1, -1, -1):
-        row = np.uint32(sequence[step])
+    for step in range(start, stop):
+        row = np.uint32(sequence[-1 - step])
         a0, m0 = weights[row, 0], factor[row, 0]
         pivot = a0 * a0 + m0
         for k in range(1, lengths[row]):
@@ -86,18 +106,20 @@ def factorise(
 
 @compiled
 def invert(
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    sequence: np.ndarray,
-    weights: np.ndarray,
-    factor: np.ndarray,
-    inverse: np.ndarray,
-    product: np.ndarray,
+    start: int,
+    stop: int,
+    spread: ndarray,
+    indices: ndarray,
+    lengths: ndarray,
+    sequence: ndarray,
+    weights: ndarray,
+    factor: ndarray,
+    inverse: ndarray,
+    product: ndarray,
 ) -> None:
     """Fill in the entries of inv(P), and of A inv(P), that lie in the pattern (Takahashi's recursion)."""
-    # For each variable: the row's entries of V and A, and their products with inv(P) on its neighbours.
-    spread = np.zeros((len(indices), 4))
-    for step in range(len(sequence)):
+    # `spread`, (n, 4), holds the row's entries of V and A, and their products with inv(P) on its neighbours.
+    for step in range(start, stop):
         row = np.uint32(sequence[step])
         for k in range(1, lengths[row]):
             other = indices[row, k]

@@ -1,10 +1,14 @@
 """Blocks of any kernel, gathered from its values on the distinct pairs."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.vecchia.backends.interface import Blocks
 from gpyx.vecchia.backends.numba.blocks import (
     Rows,
     factorise,
@@ -15,7 +19,7 @@ from gpyx.vecchia.backends.numba.blocks import (
     write_weights,
 )
 from gpyx.vecchia.backends.numba.lanes import LANES, scratch
-from gpyx.vecchia.backends.numba.threads import in_threads
+from gpyx.vecchia.backends.numba.pieces import in_threads
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
 
 ENTRIES_PER_TABLE = 2**21
@@ -29,75 +33,41 @@ def tables(pattern: Pattern) -> list[PairTable]:
     """Cost: O(width^2) a block, with two bytes an entry and eight a distinct pair."""
     entries = pattern.width * (pattern.width + 1) // 2
     chunks = pattern.blocks.split(max(1, ENTRIES_PER_TABLE // entries))
+    result: list[Any] = [None] * len(chunks)
 
-    def build(blocks: Tensor) -> PairTable:
-        offsets, slots = np.empty(len(blocks), np.int64), np.zeros((len(blocks), entries), np.uint16)
-        pairs = np.empty((2, slots.size), np.int32)
-        count = _number_pairs(
-            pattern.indices.numpy(), pattern.lengths.numpy(), blocks.numpy(), offsets, slots, pairs
-        )
-        return PairTable(blocks, *map(torch.from_numpy, (*pairs[:, :count].copy(), offsets, slots)))
+    def build(start: int, stop: int) -> None:
+        for number, blocks in enumerate(chunks[start:stop], start):
+            offsets, slots = np.empty(len(blocks), np.int64), np.zeros((len(blocks), entries), np.uint16)
+            pairs = np.empty((2, slots.size), np.int32)
+            rows = pattern.indices.numpy(), pattern.lengths.numpy(), blocks.numpy()
+            count = _number_pairs(*rows, offsets, slots, pairs)
+            arrays = *pairs[:, :count].copy(), offsets, slots
+            result[number] = PairTable(blocks, *map(torch.from_numpy, arrays))
 
-    parts = in_threads(
-        lambda start, stop: list(map(build, chunks[start:stop])), len(chunks), ENTRIES_PER_TABLE
-    )
-    return [table for part in parts for table in part]
+    in_threads(build, len(chunks), ENTRIES_PER_TABLE)
+    return result
 
 
-def factor(
-    pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor, weights: Tensor
-) -> None:
-    """Write the rows of the table's blocks into the float64 `weights`. Cost: O(width^3) a block."""
-    arguments = (*_arrays(pattern, table, values, diagonal, jitter), weights.numpy())
-    in_threads(lambda start, stop: _factor(start, stop, *arguments), len(jitter), pattern.width**2 * 4)
+def factor(blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor) -> None:
+    in_threads(_factor, *_arguments(blocks, table, values), weights.numpy())
 
 
 def adjoint(
-    pattern: Pattern,
-    table: PairTable,
-    values: Tensor,
-    diagonal: Tensor,
-    jitter: Tensor,
-    weights: Tensor,
-    by_weights: Tensor,
-    memo: None,
-) -> tuple[Tensor, Tensor]:
-    """The cotangents of `values` and `diagonal` that come from the table's rows."""
-    arguments = (*_arrays(pattern, table, values, diagonal, jitter), floats(weights), floats(by_weights))
-
-    def work(start: int, stop: int) -> list[np.ndarray]:
-        sums = [np.zeros(len(values)), np.zeros(len(diagonal))]
-        _adjoint(start, stop, *arguments, *sums)
-        return sums
-
-    parts = in_threads(work, len(jitter), pattern.width**2 * 4)
-    by_values, by_diagonal = (
-        torch.from_numpy(sum(others, first)) for first, *others in zip(*parts, strict=True)
-    )
-    return by_values, by_diagonal
+    blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor, by_weights: Tensor, memo: None
+) -> list[Tensor]:
+    arguments = *_arguments(blocks, table, values), floats(weights), floats(by_weights)
+    return in_threads(_adjoint, *arguments, sums=[values.shape, blocks.diagonal.shape])
 
 
-def _arrays(
-    pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor
-) -> tuple[Rows, np.ndarray, np.ndarray, np.ndarray]:
-    rows = Rows(
-        pattern.indices.numpy(),
-        pattern.lengths.numpy(),
-        table.blocks.numpy(),
-        floats(diagonal),
-        floats(jitter),
-    )
-    return rows, table.offsets.numpy(), table.slots.numpy(), floats(values)
+def _arguments(blocks: Blocks, table: PairTable, values: Tensor) -> tuple[Any, ...]:
+    """The number of blocks, the cost of one, and what both loops begin with."""
+    arrays = Rows.of(blocks, table.blocks), table.offsets.numpy(), table.slots.numpy(), floats(values)
+    return len(table.blocks), 4 * blocks.pattern.width**2, *arrays
 
 
 @compiled
 def _number_pairs(
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    blocks: np.ndarray,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    pairs: np.ndarray,
+    indices: ndarray, lengths: ndarray, blocks: ndarray, offsets: ndarray, slots: ndarray, pairs: ndarray
 ) -> int:
     # Each cell of the open-addressed hash table holds a pair's number. Those of earlier tiles count as empty.
     numbers = np.full(1 << _HASH_BITS, -1, np.int32)
@@ -127,13 +97,7 @@ def _number_pairs(
 
 @inlined
 def _gather(
-    first: int,
-    count: int,
-    size: int,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    values: np.ndarray,
-    triangle: np.ndarray,
+    first: int, count: int, size: int, offsets: ndarray, slots: ndarray, values: ndarray, triangle: ndarray
 ) -> None:
     for lane in range(LANES):
         block = first + min(lane, count - 1)
@@ -144,13 +108,7 @@ def _gather(
 
 @compiled
 def _factor(
-    start: int,
-    stop: int,
-    rows: Rows,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray,
+    start: int, stop: int, rows: Rows, offsets: ndarray, slots: ndarray, values: ndarray, weights: ndarray
 ) -> None:
     variables, sizes, triangle, vectors = workspace(weights.shape[1])
     for first in range(start, stop, LANES):
@@ -166,35 +124,22 @@ def _adjoint(
     start: int,
     stop: int,
     rows: Rows,
-    offsets: np.ndarray,
-    slots: np.ndarray,
-    values: np.ndarray,
-    weights: np.ndarray,
-    by_weights: np.ndarray,
-    by_values: np.ndarray,
-    by_diagonal: np.ndarray,
+    offsets: ndarray,
+    slots: ndarray,
+    values: ndarray,
+    weights: ndarray,
+    by_weights: ndarray,
+    by_values: ndarray,
+    by_diagonal: ndarray,
 ) -> None:
-    variables, sizes, triangle, vectors = workspace(weights.shape[1])
+    variables, sizes, triangle, vectors = work = workspace(weights.shape[1])
     by_entries = scratch(len(triangle))
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _gather(first, count, size, offsets, slots, values, triangle)
         factorise(rows, first, size, variables, sizes, triangle, vectors)
-        pull_back(
-            rows,
-            first,
-            count,
-            size,
-            variables,
-            triangle,
-            vectors,
-            sizes,
-            weights,
-            by_weights,
-            by_entries,
-            by_diagonal,
-        )
+        pull_back(rows, first, count, size, work, weights, by_weights, by_entries, by_diagonal)
         for lane in range(count):
             block, offset = first + lane, np.uint64(offsets[first + lane])
             for entry in range(row_start(size)):

@@ -4,7 +4,6 @@ Many queries visit a cell while it is in the cache, and each skips it if its box
 no box is, this is blocked brute force at O(n^2 d). `screen.py` does most of that work.
 """
 
-from functools import partial
 from math import isqrt
 from typing import Any, NamedTuple
 
@@ -13,11 +12,13 @@ import torch
 from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
+from numpy import ndarray
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.parallel.simd import emit_at_most
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, zero_unless_greater
+from gpyx.vecchia.backends.numba.pieces import in_threads
 from gpyx.vecchia.backends.numba.screen import (
     STRIP,
     Grid,
@@ -28,9 +29,8 @@ from gpyx.vecchia.backends.numba.screen import (
     own_bounds,
     within,
 )
-from gpyx.vecchia.backends.numba.search import NEVER, insert, precedes
-from gpyx.vecchia.backends.numba.threads import in_threads
-from gpyx.vecchia.backends.tree import CELL_SIZE, Cells
+from gpyx.vecchia.backends.numba.search import NEVER, insert, integers, precedes
+from gpyx.vecchia.backends.tree import CELL_SIZE, Partitions
 
 _QUERIES = 8 * LANES
 """Queries that visit a cell together, one for each bit of an integer."""
@@ -42,8 +42,8 @@ _SLACK = 1 + 1e-9
 class _Rows(NamedTuple):
     """Points in both precisions."""
 
-    exact: np.ndarray  # (n, d)
-    snapped: np.ndarray  # (n, d), on a grid
+    exact: ndarray  # (n, d)
+    snapped: ndarray  # (n, d), on a grid
     unit: float  # of that grid
 
     @classmethod
@@ -51,53 +51,48 @@ class _Rows(NamedTuple):
         return cls(exact := floats(points), grid.snap(exact), grid.unit)
 
 
-def maximin(cells: Cells, points: Tensor, first: int) -> Tensor:
-    """Start from row `first`, and always take the row farthest from those taken.
+class ScanSearch:
+    """A `Search` that runs on the host. It is quickest if consecutive queries are near each other."""
 
-    Each round goes on among the farthest rows alone for as long as none of the others could win, and then
-    brings all distances up to date at once.
-    """
-    rows, (n, d) = _Rows.of(points, Grid.around(floats(points))), points.shape
-    projected, members = cells.project(rows.exact), -np.sort(-cells.members)
-    strips, distances = as_strips(rows.snapped, members), np.full(n, np.inf)
-    order, num_taken, taken = np.empty(n, np.int64), 0, np.array([first])
-    while True:
-        order[num_taken : num_taken + len(taken)], distances[taken] = taken, -1.0
-        num_taken += len(taken)
-        latest = _Rows(rows.exact[taken], rows.snapped[taken], rows.unit)
-        arguments = (cells.boxes, members, strips, rows.exact, latest, projected[taken], distances)
-        in_threads(partial(_bring_closer, *arguments), len(members), len(taken) * d * 2)
-        if not distances.max() > 0:
-            break
-        candidates = _farthest(distances, min(4 * isqrt(n), 4 * num_taken + STRIP, n - num_taken))
-        own = as_strips(rows.snapped, np.pad(candidates, (0, -len(candidates) % STRIP)))
-        taken = _take(rows, candidates, own, distances[candidates])
-    # What is left coincides with points already taken.
-    order[num_taken:] = np.flatnonzero(distances == 0)
-    return torch.from_numpy(order)
+    def __init__(self, partitions: Partitions) -> None:
+        self._cells, self._grid = partitions.cells, Grid.around(floats(partitions.points))
+        self._rows = _Rows.of(partitions.points, self._grid)
 
+    def maximin(self, first: Tensor) -> Tensor:
+        """Each round goes on among the farthest rows alone for as long as none of the others could win,
+        and then brings all distances up to date at once.
+        """
+        cells, rows, (n, d) = self._cells, self._rows, self._rows.exact.shape
+        projected, members = cells.project(rows.exact), -np.sort(-cells.members)
+        strips, distances = as_strips(rows.snapped, members), np.full(n, np.inf)
+        order, num_taken, taken = np.empty(n, np.int64), 0, np.array([int(first)])
+        while True:
+            order[num_taken : num_taken + len(taken)], distances[taken] = taken, -1.0
+            num_taken += len(taken)
+            latest = _Rows(rows.exact[taken], rows.snapped[taken], rows.unit)
+            arguments = (cells.boxes, members, strips, rows.exact, latest, projected[taken], distances)
+            in_threads(_bring_closer, len(members), len(taken) * d * 2, *arguments)
+            if not distances.max() > 0:
+                break
+            candidates = _farthest(distances, min(4 * isqrt(n), 4 * num_taken + STRIP, n - num_taken))
+            own = as_strips(rows.snapped, np.pad(candidates, (0, -len(candidates) % STRIP)))
+            taken = _take(rows, candidates, own, distances[candidates])
+        # What is left coincides with points already taken.
+        order[num_taken:] = np.flatnonzero(distances == 0)
+        return torch.from_numpy(order).to(first.device)
 
-def nearest(
-    cells: Cells, points: Tensor, ranks: Tensor, queries: Tensor, limits: Tensor, count: int
-) -> Tensor:
-    """As the tree search's `nearest`. It is quickest if consecutive queries are near each other."""
-    cell_ranks = np.where(cells.members >= 0, ranks.numpy()[cells.members], NEVER)
-    moves, grid = cell_ranks.argsort(), Grid.around(floats(points))
-    members, rows = np.take_along_axis(cells.members, moves, 1), _Rows.of(points, grid)
-    data = cells.boxes, np.take_along_axis(cell_ranks, moves, 1), as_strips(rows.snapped, members)
-    asked, result = _Rows.of(queries, grid), np.full((len(queries), count), -1, np.int32)
-    arguments = (
-        rows.exact[members.ravel()],
-        asked,
-        cells.project(asked.exact),
-        limits.long().contiguous().numpy(),
-    )
-    if count:
-        in_threads(partial(_nearest, *data, *arguments, result), len(queries), len(points))
-    return torch.from_numpy(result)
+    def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        cells, rows, asked = self._cells, self._rows, _Rows.of(queries, self._grid)
+        cell_ranks = np.where(cells.members >= 0, integers(ranks)[cells.members], NEVER)
+        moves, result = cell_ranks.argsort(), np.full((len(queries), count), -1, np.int32)
+        members = np.take_along_axis(cells.members, moves, 1)
+        data = cells.boxes, np.take_along_axis(cell_ranks, moves, 1), as_strips(rows.snapped, members)
+        arguments = rows.exact[members.ravel()], asked, cells.project(asked.exact), integers(limits), result
+        in_threads(_nearest, -(-len(queries) // _QUERIES), rows.exact.size, *data, *arguments)
+        return torch.from_numpy(result).to(queries.device)
 
 
-def _farthest(distances: np.ndarray, count: int) -> np.ndarray:
+def _farthest(distances: ndarray, count: int) -> ndarray:
     """The rows with the `count` largest distances, ascending. Lower rows win ties."""
     threshold = np.partition(distances, -count)[-count]
     above = np.flatnonzero(distances > threshold)
@@ -115,7 +110,7 @@ def _at_most(typing_context: Any, left: Any, right: Any) -> Any:
 
 
 @inlined
-def _to_lanes(projected: np.ndarray, first: int, size: int, lanes: np.ndarray) -> None:
+def _to_lanes(projected: ndarray, first: int, size: int, lanes: ndarray) -> None:
     """Lay out `size` rows from `first` on as `(vectors * k, LANES)`."""
     for query in range(size):
         for axis in range(projected.shape[1]):
@@ -123,7 +118,7 @@ def _to_lanes(projected: np.ndarray, first: int, size: int, lanes: np.ndarray) -
 
 
 @inlined
-def _box_distances(boxes: np.ndarray, cell: int, lanes: np.ndarray, vector: int) -> Any:
+def _box_distances(boxes: ndarray, cell: int, lanes: ndarray, vector: int) -> Any:
     total = broadcast(0.0)
     for axis in range(boxes.shape[2]):
         value = load(lanes, vector * boxes.shape[2] + axis)
@@ -137,12 +132,12 @@ def _box_distances(boxes: np.ndarray, cell: int, lanes: np.ndarray, vector: int)
 def _lower(
     bits: int,
     first: int,
-    members: np.ndarray,
-    points: np.ndarray,
+    members: ndarray,
+    points: ndarray,
     rows: _Rows,
     row: int,
-    gaps: np.ndarray,
-    bounds: np.ndarray,
+    gaps: ndarray,
+    bounds: ndarray,
 ) -> None:
     """Lower `gaps` and `bounds` to the distances from a row, where `bits` marks a slot from `first` on."""
     while bits:
@@ -153,7 +148,7 @@ def _lower(
 
 
 @compiled
-def _take(rows: _Rows, candidates: np.ndarray, strips: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+def _take(rows: _Rows, candidates: ndarray, strips: ndarray, gaps: ndarray) -> ndarray:
     """Continue the order among `candidates`, while the farthest is ahead of where the last of them began."""
     size, threshold = len(candidates), gaps.min()
     last = size - 1
@@ -178,15 +173,15 @@ def _take(rows: _Rows, candidates: np.ndarray, strips: np.ndarray, gaps: np.ndar
 
 @compiled
 def _bring_closer(
-    boxes: np.ndarray,
-    members: np.ndarray,
-    strips: np.ndarray,
-    points: np.ndarray,
-    taken: _Rows,
-    projected: np.ndarray,
-    distances: np.ndarray,
     start: int,
     stop: int,
+    boxes: ndarray,
+    members: ndarray,
+    strips: ndarray,
+    points: ndarray,
+    taken: _Rows,
+    projected: ndarray,
+    distances: ndarray,
 ) -> None:
     """Lower the `distances` of some cells' members to those from the rows `taken`, and drop those rows."""
     vectors, d = -(-len(projected) // LANES), strips.shape[1]
@@ -226,24 +221,24 @@ def _bring_closer(
 
 @compiled
 def _nearest(
-    boxes: np.ndarray,
-    cell_ranks: np.ndarray,
-    strips: np.ndarray,
-    points: np.ndarray,
-    queries: _Rows,
-    projected: np.ndarray,
-    limits: np.ndarray,
-    result: np.ndarray,
     start: int,
     stop: int,
+    boxes: ndarray,
+    cell_ranks: ndarray,
+    strips: ndarray,
+    points: ndarray,
+    queries: _Rows,
+    projected: ndarray,
+    limits: ndarray,
+    result: ndarray,
 ) -> None:
     """The members of a cell are sorted by rank, so a query reads only those below its limit."""
     last, num_cells = result.shape[1] - 1, len(boxes)
     lanes, grid_bounds = scratch(_QUERIES // LANES * projected.shape[1]), np.empty(_QUERIES, np.float32)
     bounds, distances = scratch(_QUERIES // LANES).reshape(-1), np.empty((_QUERIES, last + 1))
     found, to_centres = np.empty(_QUERIES, np.int64), np.empty(num_cells)
-    for first in range(start, stop, _QUERIES):
-        size = min(_QUERIES, stop - first)
+    for first in range(start * _QUERIES, stop * _QUERIES, _QUERIES):
+        size = min(_QUERIES, len(result) - first)
         _to_lanes(projected, first, size, lanes)
         for query in range(_QUERIES):
             bounds[query], grid_bounds[query], found[query] = np.inf if query < size else -1.0, np.inf, 0

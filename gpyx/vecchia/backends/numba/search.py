@@ -2,50 +2,52 @@
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.backends.numba.threads import in_threads
+from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
 from gpyx.vecchia.backends.pattern import round_distance
-from gpyx.vecchia.backends.tree import LEAF_SIZE, Tree
+from gpyx.vecchia.backends.tree import LEAF_SIZE, Partitions, Tree
 
 rounded = inlined(round_distance)
 NEVER = np.iinfo(np.int32).max
 
 
-def maximin(tree: Tree, points: Tensor, first: int) -> Tensor:
-    """Start from row `first`, and always take the row farthest from those taken."""
-    order = np.empty(len(points), np.int64)
-    distances = np.where(tree.members >= 0, np.inf, -1.0)
-    taken = _maximin(tree, floats(points), first, distances, np.full(len(tree.boxes), np.inf), order)
-    # What is left coincides with points already taken.
-    order[taken:] = np.sort(tree.members[distances >= 0])
-    return torch.from_numpy(order)
+_COST_OF_A_STEP, _COST_OF_A_NEIGHBOR = 2000, 100
+"""In operations, as measured in two dimensions."""
 
 
-def nearest(tree: Tree, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
-    """For each query, the ranks of its `count` nearest points among those ranked below its limit.
+class TreeSearch:
+    """A `Search` that runs on the host."""
 
-    Returns:
-        `(queries, count)`, int32: nearest first, lower ranks first among ties, padded with -1.
-    """
-    leaf_ranks = np.where(tree.members >= 0, ranks.cpu().numpy()[tree.members], NEVER)
-    arguments = (
-        tree,
-        leaf_ranks,
-        tree.node_minima(leaf_ranks.min(-1)),
-        floats(queries),
-        limits.cpu().long().contiguous().numpy(),
-    )
-    result = np.empty((len(queries), count), np.int32)
-    if count:
-        in_threads(lambda start, stop: _nearest(start, stop, *arguments, result), len(result), 100 * count)
-    return torch.from_numpy(result)
+    def __init__(self, partitions: Partitions) -> None:
+        self._points, self._tree = partitions.points, partitions.tree
+
+    def maximin(self, first: Tensor) -> Tensor:
+        tree, points = self._tree, floats(self._points)
+        distances, order = np.where(tree.members >= 0, np.inf, -1.0), np.full(len(points), -1)
+        farthest, choices = np.full(len(tree.boxes), np.inf), np.full(len(tree.boxes), int(first))
+        in_turn(_maximin, len(order), _COST_OF_A_STEP, tree, points, distances, farthest, choices, order)
+        # What is left coincides with points already taken.
+        order[order < 0] = np.sort(tree.members[distances >= 0])
+        return torch.from_numpy(order).to(first.device)
+
+    def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        tree, result = self._tree, np.empty((len(queries), count), np.int32)
+        leaf_ranks = np.where(tree.members >= 0, integers(ranks)[tree.members], NEVER)
+        arguments = leaf_ranks, tree.node_minima(leaf_ranks.min(-1)), floats(queries), integers(limits)
+        in_threads(_nearest, len(result), _COST_OF_A_NEIGHBOR * count, tree, *arguments, result)
+        return torch.from_numpy(result).to(queries.device)
+
+
+def integers(tensor: Tensor) -> ndarray:
+    return tensor.to("cpu", torch.int64).contiguous().numpy()
 
 
 @inlined
-def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) -> float:
+def _box_distance(boxes: ndarray, node: int, points: ndarray, row: int) -> float:
     total = 0.0
     for column in range(points.shape[1]):
         value = points[np.uint64(row), column]
@@ -55,7 +57,7 @@ def _box_distance(boxes: np.ndarray, node: int, points: np.ndarray, row: int) ->
 
 
 @inlined
-def _leaf_distances(leaves: np.ndarray, leaf: int, points: np.ndarray, row: int, result: np.ndarray) -> None:
+def _leaf_distances(leaves: ndarray, leaf: int, points: ndarray, row: int, result: ndarray) -> None:
     vectors, d = LEAF_SIZE // LANES, points.shape[1]
     for vector in range(vectors):
         total = broadcast(0.0)
@@ -67,15 +69,23 @@ def _leaf_distances(leaves: np.ndarray, leaf: int, points: np.ndarray, row: int,
 
 @compiled
 def _maximin(
-    tree: Tree, points: np.ndarray, first: int, distances: np.ndarray, farthest: np.ndarray, order: np.ndarray
-) -> int:
+    start: int,
+    stop: int,
+    tree: Tree,
+    points: ndarray,
+    distances: ndarray,
+    farthest: ndarray,
+    choices: ndarray,
+    order: ndarray,
+) -> None:
     """Each node tracks its farthest point. A new point visits only the nodes that it can bring closer."""
-    num_leaves = len(tree.members)
-    choices, queue = np.zeros(2 * num_leaves, np.int64), np.empty(2 * num_leaves, np.int64)
+    num_leaves, queue = len(tree.members), np.empty(len(choices), np.int64)
     to_leaf = scratch(LEAF_SIZE // LANES).reshape(LEAF_SIZE)
-    row = first
-    for taken in range(len(order)):
-        order[taken], queue[0] = row, 1
+    for taken in range(start, stop):
+        if farthest[1] <= 0:
+            return
+        row = order[taken] = choices[1]
+        queue[0] = 1
         visited, queued = 0, 1
         while visited < queued:
             node = queue[visited]
@@ -104,10 +114,6 @@ def _maximin(
                     (farthest[right] > farthest[left]) | (is_tie & (choices[right] < choices[left]))
                 )
                 farthest[node], choices[node] = farthest[winner], choices[winner]
-        if farthest[1] <= 0:
-            return taken + 1
-        row = choices[1]
-    return len(order)
 
 
 @inlined
@@ -116,7 +122,7 @@ def precedes(distance: float, rank: int, other_distance: float, other_rank: int)
 
 
 @inlined
-def insert(distances: np.ndarray, ranks: np.ndarray, free: int, distance: float, rank: int) -> None:
+def insert(distances: ndarray, ranks: ndarray, free: int, distance: float, rank: int) -> None:
     """Put a point into the sorted lists, overwriting their entry `free`."""
     k, one = np.uint64(free), np.uint64(1)
     while k and precedes(distance, rank, distances[k - one], ranks[k - one]):
@@ -130,11 +136,11 @@ def _nearest(
     start: int,
     stop: int,
     tree: Tree,
-    leaf_ranks: np.ndarray,
-    node_ranks: np.ndarray,
-    queries: np.ndarray,
-    limits: np.ndarray,
-    result: np.ndarray,
+    leaf_ranks: ndarray,
+    node_ranks: ndarray,
+    queries: ndarray,
+    limits: ndarray,
+    result: ndarray,
 ) -> None:
     num_leaves, last = len(tree.members), result.shape[1] - 1
     distances, ranks = np.empty(last + 1), np.empty(last + 1, np.int64)

@@ -3,65 +3,54 @@
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import leading_zeros
+from numpy import ndarray
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.backends.numba.threads import in_threads
-from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
+from gpyx.vecchia.backends.pattern import HOST, Pattern
 
 # The variances of this many vectors of rows are found together, since nearby rows share their ancestors.
 _VECTORS_PER_TILE = 4
+_TILE = _VECTORS_PER_TILE * LANES
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
-    """W @ columns."""
-    arguments, result = (
-        (*_arrays(pattern), floats(weights), floats(columns)),
-        np.empty((len(weights), columns.shape[1])),
-    )
-    in_threads(
-        lambda start, stop: _multiply(start, stop, *arguments, result),
-        len(result),
-        pattern.width * columns.shape[1],
-    )
+    result = np.empty((len(weights), columns.shape[1]))
+    in_threads(_multiply, *_arguments(pattern, columns), floats(weights), floats(columns), result)
     return torch.from_numpy(result).to(columns)
 
 
-def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, num_variables: int) -> Tensor:
-    """W.T @ columns."""
-    result = np.zeros((num_variables, columns.shape[1]))
-    _multiply_transposed(*_arrays(pattern), floats(weights), floats(columns), result)
+def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
+    result = np.zeros((size, columns.shape[1]))
+    in_turn(_multiply_transposed, *_arguments(pattern, columns), floats(weights), floats(columns), result)
     return torch.from_numpy(result).to(columns)
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
-    """The entries of `left @ right.T` that lie in the pattern, `(rows, width)`, in float64."""
-    arguments, result = (*_arrays(pattern), floats(left), floats(right)), np.zeros(pattern.indices.shape)
-    in_threads(
-        lambda start, stop: _sampled_outer(start, stop, *arguments, result),
-        len(result),
-        pattern.width * left.shape[1],
-    )
+    result = np.zeros(pattern.indices.shape)
+    in_threads(_sampled_outer, *_arguments(pattern, left), floats(left), floats(right), result)
     return torch.from_numpy(result)
 
 
 def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-    """inv(W) @ columns, or inv(W.T) @ columns."""
-    arguments = (*_arrays(pattern), pattern.order.numpy(), floats(weights))
+    host, result = pattern.on(HOST), floats(columns).copy()
+    count, _, *rows = _arguments(host, columns)
+    arguments = *rows, host.order.numpy(), floats(weights), transposed
 
-    def work(start: int, stop: int) -> np.ndarray:
-        part = floats(columns[:, start:stop]).copy()
-        _solve(*arguments, part, transposed)
-        return part
+    def solve_columns(start: int, stop: int) -> None:
+        # A thread's own copy keeps it off the others' cache lines.
+        part = np.ascontiguousarray(result[:, start:stop])
+        in_turn(_solve, count, host.width * (stop - start), *arguments, part)
+        result[:, start:stop] = part
 
-    return torch.from_numpy(np.concatenate(in_threads(work, columns.shape[1], weights.numel()), 1)).to(
-        columns
-    )
+    in_threads(solve_columns, columns.shape[1], weights.numel())
+    return torch.from_numpy(result).to(columns)
 
 
-def inverse_diagonal(lower: csr_array, targets: np.ndarray) -> np.ndarray:
+def inverse_diagonal(lower: csr_array, targets: ndarray) -> ndarray:
     """Some of the diagonal of inv(lower.T @ lower), exactly. Each row of `lower` ends on its diagonal.
 
     Cost: O(width) for each target and each of its ancestors, of which a maximin ordering at low dimension
@@ -69,26 +58,27 @@ def inverse_diagonal(lower: csr_array, targets: np.ndarray) -> np.ndarray:
     """
     arguments = (lower.indptr.astype(np.int64), lower.indices.astype(np.int32, copy=False), lower.data)
     result, targets = np.empty(len(targets)), targets.astype(np.int64)
-    in_threads(
-        lambda start, stop: _inverse_diagonal(start, stop, *arguments, targets, result), len(result), 3000
-    )
+    # The cost is that of a tile whose ancestors are all the rows.
+    num_tiles, pending = -(-len(targets) // _TILE), (len(lower.indptr) * _VECTORS_PER_TILE, LANES)
+    in_threads(_inverse_diagonal, num_tiles, lower.nnz, *arguments, targets, result, sums=[pending])
     return result
 
 
-def _arrays(pattern: Pattern) -> tuple[np.ndarray, np.ndarray]:
-    # Unsigned indices spare Numba its check for negative ones.
-    return pattern.indices.numpy().view(np.uint32), pattern.lengths.numpy()
+def _arguments(pattern: Pattern, columns: Tensor) -> tuple[int, int, ndarray, ndarray]:
+    """The number of rows, the cost of one, and the pattern. Unsigned indices spare a test of their sign."""
+    indices = pattern.indices.numpy().view(np.uint32)
+    return len(indices), pattern.width * columns.shape[1], indices, pattern.lengths.numpy()
 
 
 @compiled
 def _multiply(
     start: int,
     stop: int,
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    weights: np.ndarray,
-    columns: np.ndarray,
-    result: np.ndarray,
+    indices: ndarray,
+    lengths: ndarray,
+    weights: ndarray,
+    columns: ndarray,
+    result: ndarray,
 ) -> None:
     for row in range(np.uint64(start), np.uint64(stop)):
         for column in range(columns.shape[1]):
@@ -100,9 +90,15 @@ def _multiply(
 
 @compiled
 def _multiply_transposed(
-    indices: np.ndarray, lengths: np.ndarray, weights: np.ndarray, columns: np.ndarray, result: np.ndarray
+    start: int,
+    stop: int,
+    indices: ndarray,
+    lengths: ndarray,
+    weights: ndarray,
+    columns: ndarray,
+    result: ndarray,
 ) -> None:
-    for row in range(len(weights)):
+    for row in range(np.uint64(start), np.uint64(stop)):
         for column in range(columns.shape[1]):
             value = columns[row, column]
             for k in range(lengths[row]):
@@ -111,13 +107,7 @@ def _multiply_transposed(
 
 @compiled
 def _sampled_outer(
-    start: int,
-    stop: int,
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    left: np.ndarray,
-    right: np.ndarray,
-    result: np.ndarray,
+    start: int, stop: int, indices: ndarray, lengths: ndarray, left: ndarray, right: ndarray, result: ndarray
 ) -> None:
     for row in range(np.uint64(start), np.uint64(stop)):
         for column in range(left.shape[1]):
@@ -128,14 +118,16 @@ def _sampled_outer(
 
 @compiled
 def _solve(
-    indices: np.ndarray,
-    lengths: np.ndarray,
-    sequence: np.ndarray,
-    weights: np.ndarray,
-    columns: np.ndarray,
+    start: int,
+    stop: int,
+    indices: ndarray,
+    lengths: ndarray,
+    sequence: ndarray,
+    weights: ndarray,
     transposed: bool,
+    columns: ndarray,
 ) -> None:
-    for step in range(len(sequence)):
+    for step in range(start, stop):
         row = np.uint32(sequence[len(sequence) - 1 - step if transposed else step])
         for column in range(columns.shape[1]):
             value = columns[row, column]
@@ -154,17 +146,18 @@ def _solve(
 def _inverse_diagonal(
     start: int,
     stop: int,
-    starts: np.ndarray,
-    earlier: np.ndarray,
-    weights: np.ndarray,
-    positions: np.ndarray,
-    result: np.ndarray,
+    starts: ndarray,
+    earlier: ndarray,
+    weights: ndarray,
+    positions: ndarray,
+    result: ndarray,
+    pending: ndarray,
 ) -> None:
     """Solve lower.T r = e_i for a tile of rows i, over their ancestors alone, and sum the squares of r."""
-    pending, totals = scratch(len(starts) * _VECTORS_PER_TILE), scratch(_VECTORS_PER_TILE)
+    totals = scratch(_VECTORS_PER_TILE)
     solved, flags = scratch(_VECTORS_PER_TILE), np.zeros(len(starts) // 64 + 1, np.int64)
-    for first in range(start, stop, _VECTORS_PER_TILE * LANES):
-        count = min(_VECTORS_PER_TILE * LANES, stop - first)
+    for first in range(start * _TILE, stop * _TILE, _TILE):
+        count = min(_TILE, len(positions) - first)
         for target in range(count):
             position = positions[first + target]
             pending[position * _VECTORS_PER_TILE + target // LANES, target % LANES] = 1.0

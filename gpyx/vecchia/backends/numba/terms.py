@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from gpyx.kernels.profiles import evaluate_profile
 from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.vecchia.backends.interface import Blocks, Terms
 from gpyx.vecchia.backends.numba.blocks import (
     Rows,
     factorise,
@@ -18,68 +20,48 @@ from gpyx.vecchia.backends.numba.blocks import (
     write_weights,
 )
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
-from gpyx.vecchia.backends.numba.threads import in_threads
-from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.numba.pieces import in_threads
 
 _profile = inlined(evaluate_profile)
 
 
-class Terms(NamedTuple):
+class _Terms(NamedTuple):
     """Term t has the columns `bounds[t]:bounds[t + 1]` of the coordinates."""
 
-    profiles: np.ndarray
-    bounds: np.ndarray
-    variances: np.ndarray
-    coordinates: np.ndarray
+    profiles: ndarray
+    bounds: ndarray
+    variances: ndarray
+    coordinates: ndarray
 
 
-def pack(profiles: list[int], widths: list[int], variances: Tensor, coordinates: Tensor) -> Terms:
-    return Terms(np.array(profiles), np.cumsum([0, *widths]), floats(variances), floats(coordinates))
-
-
-def factor(pattern: Pattern, terms: Terms, diagonal: Tensor, jitter: Tensor) -> Tensor:
-    """The float64 weights, `(rows, width)`. Cost: O(width^3 + width^2 d) a block."""
-    rows, weights = _rows(pattern, diagonal, jitter), np.zeros(pattern.indices.shape)
-    in_threads(
-        lambda start, stop: _factor(start, stop, rows, terms, weights), len(jitter), pattern.width**2 * 4
-    )
+def factor(blocks: Blocks, terms: Terms) -> Tensor:
+    weights = np.zeros(blocks.pattern.indices.shape)
+    in_threads(_factor, *_arguments(blocks, terms), weights)
     return torch.from_numpy(weights)
 
 
-def adjoint(
-    pattern: Pattern, terms: Terms, diagonal: Tensor, jitter: Tensor, weights: Tensor, by_weights: Tensor
-) -> list[Tensor]:
-    """The cotangents of the variances, the coordinates and the diagonal."""
-    arguments = (_rows(pattern, diagonal, jitter), terms, floats(weights), floats(by_weights))
-
-    def work(start: int, stop: int) -> list[np.ndarray]:
-        sums = [np.zeros(array.shape) for array in (terms.variances, terms.coordinates, diagonal)]
-        _adjoint(start, stop, *arguments, *sums)
-        return sums
-
-    parts = in_threads(work, len(jitter), pattern.width**2 * 4)
-    return [torch.from_numpy(sum(others, first)) for first, *others in zip(*parts, strict=True)]
+def adjoint(blocks: Blocks, terms: Terms, weights: Tensor, by_weights: Tensor) -> list[Tensor]:
+    sums = [part.shape for part in (terms.variances, terms.coordinates, blocks.diagonal)]
+    return in_threads(_adjoint, *_arguments(blocks, terms), floats(weights), floats(by_weights), sums=sums)
 
 
-def _rows(pattern: Pattern, diagonal: Tensor, jitter: Tensor) -> Rows:
-    return Rows(
-        pattern.indices.numpy(),
-        pattern.lengths.numpy(),
-        pattern.blocks.numpy(),
-        floats(diagonal),
-        floats(jitter),
-    )
+def _arguments(blocks: Blocks, terms: Terms) -> tuple[int, int, Rows, _Terms]:
+    """The number of blocks, the cost of one, and what both loops begin with."""
+    bounds = np.cumsum([0, *terms.widths])
+    arrays = _Terms(np.array(terms.profiles), bounds, floats(terms.variances), floats(terms.coordinates))
+    cost = blocks.pattern.width**2 * (4 + sum(terms.widths) // LANES)
+    return len(blocks.jitter), cost, Rows.of(blocks, blocks.pattern.blocks), arrays
 
 
 @inlined
 def _fill(
-    terms: Terms,
+    terms: _Terms,
     size: int,
-    variables: np.ndarray,
-    local: np.ndarray,
-    triangle: np.ndarray,
-    values: np.ndarray,
-    slopes: np.ndarray,
+    variables: ndarray,
+    local: ndarray,
+    triangle: ndarray,
+    values: ndarray,
+    slopes: ndarray,
 ) -> None:
     """Gather the coordinates into `local` and fill the triangle. Keep the profiles if there is room."""
     width, entries = len(variables), row_start(size)
@@ -110,7 +92,7 @@ def _fill(
 
 
 @compiled
-def _factor(start: int, stop: int, rows: Rows, terms: Terms, weights: np.ndarray) -> None:
+def _factor(start: int, stop: int, rows: Rows, terms: _Terms, weights: ndarray) -> None:
     width = weights.shape[1]
     variables, sizes, triangle, vectors = workspace(width)
     local = scratch(terms.coordinates.shape[1] * width)
@@ -130,15 +112,15 @@ def _adjoint(
     start: int,
     stop: int,
     rows: Rows,
-    terms: Terms,
-    weights: np.ndarray,
-    by_weights: np.ndarray,
-    by_variances: np.ndarray,
-    by_coordinates: np.ndarray,
-    by_diagonal: np.ndarray,
+    terms: _Terms,
+    weights: ndarray,
+    by_weights: ndarray,
+    by_variances: ndarray,
+    by_coordinates: ndarray,
+    by_diagonal: ndarray,
 ) -> None:
     width, num_terms, num_columns = weights.shape[1], len(terms.profiles), terms.coordinates.shape[1]
-    variables, sizes, triangle, vectors = workspace(width)
+    variables, sizes, triangle, vectors = work = workspace(width)
     local, by_local = scratch(num_columns * width), scratch(num_columns * width)
     values, slopes = scratch(num_terms * len(triangle)), scratch(num_terms * len(triangle))
     by_entries, by_variance = scratch(len(triangle)), scratch(num_terms)
@@ -147,20 +129,7 @@ def _adjoint(
         size = list_variables(rows, first, count, variables, sizes)
         _fill(terms, size, variables, local, triangle, values, slopes)
         factorise(rows, first, size, variables, sizes, triangle, vectors)
-        pull_back(
-            rows,
-            first,
-            count,
-            size,
-            variables,
-            triangle,
-            vectors,
-            sizes,
-            weights,
-            by_weights,
-            by_entries,
-            by_diagonal,
-        )
+        pull_back(rows, first, count, size, work, weights, by_weights, by_entries, by_diagonal)
         for term in range(num_terms):
             offset, total, factor = term * len(triangle), broadcast(0.0), 2 * terms.variances[term]
             for entry in range(row_start(size)):

@@ -1,1 +1,6 @@
 """Batched torch for any device, and for problems too small to wait for a compiler."""
+
+from gpyx.vecchia.backends.interface import Backend
+from gpyx.vecchia.backends.torch import pairs, sparse
+
+BACKEND = Backend("torch", pairs, sparse)

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def choose_latent(indices: np.ndarray, lengths: np.ndarray, sequence: np.ndarray) -> np.ndarray:
-    """As in `compiled/latent.py`, with a table of n^2 booleans."""
+    """As in `numba/latent.py`, with a table of n^2 booleans."""
     n, width = indices.shape
     has_latent = np.eye(n, dtype=bool)
     for row in sequence[lengths[sequence] > 1]:

@@ -1,10 +1,11 @@
-"""The block algebra as batched Cholesky factorisations. `compiled/blocks.py` derives the adjoint."""
+"""The block algebra as batched Cholesky factorisations. `numba/blocks.py` derives the adjoint."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gpyx.vecchia.backends.interface import Blocks
 from gpyx.vecchia.backends.pattern import MIN_PIVOT, PairTable, Pattern
 
 ENTRIES_PER_TABLE = {"cpu": 2**19, "cuda": 2**25}
@@ -25,16 +26,11 @@ def tables(pattern: Pattern) -> list[PairTable]:
     return result
 
 
-def factor(
-    pattern: Pattern, table: PairTable, values: Tensor, diagonal: Tensor, jitter: Tensor, weights: Tensor
-) -> Any:
-    """Write the rows of the table's blocks into the float64 `weights`. Cost: O(width^3) a block.
-
-    Returns:
-        Work that `adjoint` need not repeat if it gets it as `memo`; None where that would take much memory.
-    """
+def factor(blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor) -> Any:
+    """The factors are kept for the adjoint only if there is one table, since they take much memory."""
+    pattern = blocks.pattern
     slots = _square_slots(pattern, table)
-    lower, is_sound = _cholesky(pattern, table, slots, values, diagonal, jitter)
+    lower, is_sound = _cholesky(blocks, table, slots, values)
     rows = _members(table)
     units = (_positions(pattern) == pattern.lengths[rows].unsqueeze(-1) - 1).to(lower)
     solved = torch.linalg.solve_triangular(lower.mT, units.mT, upper=True).mT
@@ -43,18 +39,11 @@ def factor(
 
 
 def adjoint(
-    pattern: Pattern,
-    table: PairTable,
-    values: Tensor,
-    diagonal: Tensor,
-    jitter: Tensor,
-    weights: Tensor,
-    by_weights: Tensor,
-    memo: Any,
-) -> tuple[Tensor, Tensor]:
-    """The cotangents of `values` and `diagonal` that come from the table's rows."""
+    blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor, by_weights: Tensor, memo: Any
+) -> list[Tensor]:
+    pattern, diagonal, jitter = blocks
     slots = memo[0] if memo else _square_slots(pattern, table)
-    lower = memo[1] if memo else _cholesky(pattern, table, slots, values, diagonal, jitter)[0]
+    lower = memo[1] if memo else _cholesky(blocks, table, slots, values)[0]
     rows = _members(table)
     u, cotangent = (_reversed_rows(pattern, part, rows).double() for part in (weights, by_weights))
     # One before the row's own position, a half at it, and zero after it and for padding members.
@@ -67,7 +56,7 @@ def adjoint(
     variables = _reversed_rows(pattern, pattern.indices, rows[:, 0])
     by_diagonal = lower.new_zeros(len(diagonal)).index_add_(0, variables.flatten(), by_own.flatten())
     by_values = lower.new_zeros(len(values)).scatter_add_(0, slots, by_block.flatten())
-    return by_values, by_diagonal
+    return [by_values, by_diagonal]
 
 
 def _distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
@@ -79,9 +68,8 @@ def _distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
     return is_present.nonzero()[:, 0], is_present.cumsum(0, dtype=torch.int32).take(keys) - 1
 
 
-def _cholesky(
-    pattern: Pattern, table: PairTable, slots: Tensor, values: Tensor, diagonal: Tensor, jitter: Tensor
-) -> tuple[Tensor, Tensor]:
+def _cholesky(given: Blocks, table: PairTable, slots: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    pattern, diagonal, jitter = given
     leaders = table.blocks[:, 0]
     blocks = values.double().index_select(0, slots).view(-1, pattern.width, pattern.width)
     is_entry = _positions(pattern) < pattern.lengths[leaders].unsqueeze(-1)

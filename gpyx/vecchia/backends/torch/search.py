@@ -1,11 +1,25 @@
 """Exact maximin ordering and nearest neighbours by brute force, with batch axes. Cost: O(n^2 d)."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from gpyx.vecchia.backends.pattern import round_distance
 
 MAX_DISTANCES = 2**22
+
+
+class BruteForce(NamedTuple):
+    """A `Search` on the points' own device."""
+
+    points: Tensor
+
+    def maximin(self, first: Tensor) -> Tensor:
+        return maximin(self.points, first)
+
+    def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        return nearest(self.points[ranks.argsort()], queries, limits, count)
 
 
 def maximin(points: Tensor, first: Tensor) -> Tensor:
@@ -18,27 +32,6 @@ def maximin(points: Tensor, first: Tensor) -> Tensor:
         to_taken = to_taken.minimum(between.take_along_dim(order[-1], -2))
         order.append(to_taken.argmax(-1, keepdim=True))
     return torch.cat(order, -1).squeeze(-2)
-
-
-def maximin_in_rounds(points: Tensor, first: Tensor) -> Tensor:
-    """`maximin` for one large set, `(n, d)`, in O(n) memory and with one synchronisation a round.
-
-    A round takes the farthest rows in turn, up to the first that one of the others has brought closer.
-    """
-    order, taken, num_left = [], first.view(1), len(points)
-    distances = points.new_full((len(points),), torch.inf)
-    while True:
-        order.append(taken)
-        num_left -= len(taken)
-        if not num_left:
-            return torch.cat(order)
-        for chunk in taken.split(max(1, MAX_DISTANCES // len(points))):
-            distances = distances.minimum(squared_distances(points[chunk], points).amin(0))
-        distances.index_fill_(0, taken, -1.0)
-        size = min(num_left, 4 * len(taken) + 32, 1024)
-        gaps, rows = (part[:size] for part in distances.sort(descending=True, stable=True))
-        is_closer = (squared_distances(points[rows], points[rows]) < gaps).triu(1).any(0)
-        taken = rows[: int((is_closer.cumsum(0) == 0).sum())]
 
 
 def nearest(ranked_points: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:

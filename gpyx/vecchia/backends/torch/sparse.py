@@ -5,30 +5,27 @@ import scipy
 import torch
 from torch import Tensor
 
-from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.pattern import HOST, Pattern
 
 MAX_GATHERED_ENTRIES = 2**24
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
-    """W @ columns."""
     masked = _masked(pattern, weights)
     parts = [(masked * _gathered(pattern, part)).sum(-1) for part in _split(pattern, columns)]
     return torch.cat(parts).T.to(columns).contiguous()
 
 
-def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, num_variables: int) -> Tensor:
-    """W.T @ columns."""
+def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
     masked, indices, parts = _masked(pattern, weights), pattern.indices.flatten().long(), []
     for part in _split(pattern, columns):
         products = (masked * part.T.unsqueeze(-1)).flatten(1)
-        total = masked.new_zeros(len(products), num_variables)
+        total = masked.new_zeros(len(products), size)
         parts.append(total.scatter_add_(1, indices.expand_as(products), products))
     return torch.cat(parts).T.to(columns).contiguous()
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
-    """The entries of `left @ right.T` that lie in the pattern, `(rows, width)`, in float64."""
     total = left.new_zeros(pattern.indices.shape, dtype=torch.float64)
     for left_part, right_part in zip(_split(pattern, left), _split(pattern, right), strict=True):
         total += (_gathered(pattern, right_part) * left_part.T.unsqueeze(-1)).sum(0)
@@ -36,8 +33,7 @@ def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-    """inv(W) @ columns, or inv(W.T) @ columns. The pattern is on the host."""
-    sequence = pattern.order.numpy()
+    sequence = pattern.order.cpu().numpy()
     matrix = to_scipy(pattern, weights, len(weights))[sequence][:, sequence]
     ordered = columns.detach().cpu().double().numpy()[sequence]
     result = np.empty_like(ordered)
@@ -54,7 +50,8 @@ def inverse_diagonal(lower: scipy.sparse.csr_array, targets: np.ndarray) -> np.n
 
 
 def to_scipy(pattern: Pattern, weights: Tensor, num_variables: int) -> scipy.sparse.csr_array:
-    """W in float64, for a pattern on the host."""
+    """W in float64."""
+    pattern = pattern.on(HOST)
     is_entry = pattern.is_entry.numpy()
     starts = np.concatenate([[0], pattern.lengths.numpy().cumsum()]).astype(np.int32)
     entries = weights.detach().cpu().double().numpy()[is_entry]
