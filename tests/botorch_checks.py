@@ -19,7 +19,13 @@ from linear_operator.utils.warnings import PerformanceWarning
 import gpyx
 from tests.fic import dense
 from tests.isolated import run_checks
-from tests.support import LargestTensor, assert_near, log_likelihood, wave
+from tests.support import (
+    LargestTensor,
+    assert_each_near,
+    assert_near,
+    log_likelihood,
+    wave,
+)
 from tests.test_botorch import CHECKS
 
 
@@ -125,6 +131,7 @@ def vecchia_is_near_the_exact_gp():
     x = wave(80, seed=2)[0]
     ours, exact = (single_task(kernel).posterior(x).distribution for kernel in (vecchia(30), matern()))
     assert ((ours.mean - exact.mean) / exact.stddev).square().mean().sqrt() < 0.15
+    assert_each_near(ours.variance, exact.variance, 0.05)
     assert_near(ours.covariance_matrix, exact.covariance_matrix, 0.05)
 
 
@@ -192,7 +199,7 @@ def new_observations():
         model.posterior(new_x)
         updated = model.condition_on_observations(x[-5:], y[-5:, None]).posterior(new_x)
         assert_near(updated.mean, whole.mean)
-        assert_near(updated.variance, whole.variance)
+        assert_each_near(updated.variance, whole.variance)
 
 
 def fit_and_optimise():

@@ -13,7 +13,7 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 import gpyx
-from tests.support import assert_near, wave
+from tests.support import assert_each_near, assert_near, wave
 
 FOLDER = Path(__file__).parent / "checkpoints"
 MODELS = {
@@ -48,7 +48,7 @@ def restored(name):
 def assert_predicts_as_saved(model, saved):
     prediction = model.predict(saved["new_x"])
     assert_near(prediction.mean, saved["mean"], 1e-6)
-    assert_near(prediction.variance, saved["variance"], 1e-6)
+    assert_each_near(prediction.variance, saved["variance"], 1e-6)
 
 
 @pytest.mark.parametrize("name", MODELS)

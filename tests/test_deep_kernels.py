@@ -8,7 +8,7 @@ from gpytorch.utils.grid import ScaleToBounds
 from torch import nn
 
 import gpyx
-from tests.support import StockGP, assert_near, log_likelihood
+from tests.support import StockGP, assert_each_near, assert_near, log_likelihood
 
 METHODS = {
     "vecchia": lambda base: gpyx.VecchiaKernel(base, 15),
@@ -96,7 +96,7 @@ def test_predictions_ignore_the_rounding_of_recomputed_training_features(method)
         before = copy.copy(vars(model.covar_module).get("plans"))
         second = model(new_x)
     assert_near(second.mean, first.mean, 1e-4)
-    assert_near(second.variance, first.variance, 1e-3)
+    assert_each_near(second.variance, first.variance, 1e-3)
     assert before is None or model.covar_module.plans.num_builds == before.num_builds
 
 

@@ -9,7 +9,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import gpyx
-from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import log_density, matern
 
 WRAPPERS = {
@@ -109,7 +109,7 @@ def test_new_data_and_new_parameters_leave_no_stale_cache(wrap):
     model(new_x)
     model.load_state_dict(other.state_dict())
     assert_near(model(new_x).mean, other(new_x).mean)
-    assert_near(model(new_x).variance, other(new_x).variance)
+    assert_each_near(model(new_x).variance, other(new_x).variance)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ import gpyx
 from gpyx.vecchia.factor.covariance import MemberKernel
 from gpyx.vecchia.graph.outputs import OutputPointSet, with_outputs
 from gpyx.vecchia.graph.points import PointSet
-from tests.support import LargestTensor, StockGP, assert_near
+from tests.support import LargestTensor, StockGP, assert_each_near, assert_near
 
 
 def coregionalized(correlation=-0.8, lengthscale=0.3, base=None):
@@ -184,7 +184,7 @@ def test_one_output_fills_the_gaps_of_another(options):
     assert (model.noise.sqrt() / torch.tensor([0.05, 0.2])).log().abs().max() < 0.3
     assert prediction.sample(3).shape == (3, 200, 2) and prediction.interval()[0].shape == (200, 2)
     one, latent = model.predict(x[:1], output=1), model.predict(x[:1], output=1, noise=False)
-    assert_near(one.variance, latent.variance + model.noise[1])
+    assert_each_near(one.variance, latent.variance + model.noise[1])
 
 
 def test_cells_are_given_for_the_columns_of_x():

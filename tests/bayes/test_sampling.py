@@ -17,7 +17,7 @@ from scipy import stats
 
 import gpyx
 from gpyx.bayes.posterior_density import PosteriorDensity
-from tests.support import StockGP, assert_near, wave
+from tests.support import StockGP, assert_each_near, assert_near, wave
 
 SHORT = {"num_draws": 8, "num_warmup": 8}
 
@@ -123,7 +123,7 @@ def test_the_mixture_agrees_with_its_samples(device):
     prediction = gpyx.sample_posterior(model, **SHORT).predict(x[:3] + 0.2)
     samples, (lower, upper) = prediction.sample(40_000), prediction.interval(0.8)
     assert ((samples.mean(0) - prediction.mean) / prediction.variance.sqrt()).abs().max() < 0.03
-    assert_near(samples.var(0), prediction.variance, 0.05)
+    assert_each_near(samples.var(0), prediction.variance, 0.05)
     for share in (samples < lower).double().mean(0), (samples > upper).double().mean(0):
         assert (share - 0.1).abs().max() < 0.01
 
@@ -184,7 +184,7 @@ def test_known_noise_and_no_warning_from_trial_steps():
     model = gpyx.VecchiaGP(x, y, noise=torch.full((60,), 0.01), num_neighbors=8)
     draws = gpyx.sample_posterior(model, **SHORT)
     noisy, latent = (draws.predict(x[:2], noise=noise, num_draws=2) for noise in (0.5, False))
-    assert_near(noisy.variance, latent.variance + 0.5)
+    assert_each_near(noisy.variance, latent.variance + 0.5)
 
 
 def test_ctrl_c_leaves_the_model_as_it_was():

@@ -13,7 +13,7 @@ from gpyx.fitting.fit import Optimizer, fit
 from gpyx.kernels.lonlat import LonLatKernel
 from gpyx.models.fic_gp import FICGP
 from tests.fic import dense
-from tests.support import assert_near, wave
+from tests.support import assert_each_near, assert_near, wave
 
 X, Y = wave(300)
 X_NEW, Y_NEW = wave(2000, seed=1)
@@ -65,7 +65,7 @@ def test_prediction_includes_the_uncertainty_of_beta():
     rest = new_columns - dense.nystrom(base, z, x_new, X) @ inverse @ columns
     prediction = model.predict(x_new, noise=False)
     assert_near(prediction.mean, new_columns @ beta + mean, 1e-7)
-    assert_near(prediction.variance, (covariance + rest @ beta_covariance @ rest.mT).diagonal(), 1e-7)
+    assert_each_near(prediction.variance, (covariance + rest @ beta_covariance @ rest.mT).diagonal(), 1e-7)
 
 
 def test_learned_inducing_points_keep_the_noise_and_the_coverage():
@@ -92,7 +92,7 @@ def test_units_change_nothing(model, x_unit, x_shift, y_unit, y_shift):
     other = fitted(X * x_unit + x_shift, Y * y_unit + y_shift)
     actual, expected = other.predict(X_NEW * x_unit + x_shift), model.predict(X_NEW)
     assert_near((actual.mean - y_shift) / y_unit, expected.mean, 1e-4)
-    assert_near(actual.variance / y_unit**2, expected.variance, 1e-4)
+    assert_each_near(actual.variance / y_unit**2, expected.variance, 1e-4)
 
 
 @pytest.mark.parametrize("num_inducing", [30, 150])
@@ -166,7 +166,9 @@ def test_frames_and_missing_targets():
 def test_unexplained_variance(model):
     base, z = model.covar_module.base_kernel, model.inducing_points
     expected = base(X, diag=True) - dense.nystrom(base, z, X, X).diagonal()
-    assert_near(model.covar_module.unexplained_variance(X), expected, 1e-8)
+    actual, is_inducing = model.covar_module.unexplained_variance(X), (X.unsqueeze(1) == z).all(-1).any(-1)
+    assert_each_near(actual[~is_inducing], expected[~is_inducing], 1e-8)
+    assert (actual[is_inducing].abs() < 1e-12).all()
 
 
 def test_row_noise():
@@ -194,7 +196,7 @@ def test_checkpoints_and_casts(model):
     copies = [fresh, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), copy.deepcopy(model).float()]
     for other, tolerance in zip(copies, [1e-9, 1e-9, 1e-9, 1e-4], strict=True):
         assert_near(other.predict(X_NEW).mean, expected.mean, tolerance)
-        assert_near(other.predict(X_NEW).variance, expected.variance, tolerance)
+        assert_each_near(other.predict(X_NEW).variance, expected.variance, tolerance)
 
 
 def test_float32_data(model):

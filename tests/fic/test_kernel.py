@@ -19,7 +19,7 @@ from gpyx.kernels import cross
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from tests.fic import dense
 from tests.fic.dense import assert_same_with_gradients, matern, small_model
-from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave
+from tests.support import LargestTensor, StockGP, assert_each_near, assert_near, log_likelihood, wave
 
 PAIR = torch.Size([2])
 
@@ -137,7 +137,7 @@ def test_all_rows_give_the_exact_gp(n, extra, approximation):
     assert_near(log_likelihood(model), log_likelihood(exact))
     actual, expected = model.eval()(x_new), exact.eval()(x_new)
     assert_near(actual.mean, expected.mean)
-    assert_near(actual.variance, expected.variance)
+    assert_each_near(actual.variance, expected.variance)
 
 
 def test_no_inducing_points_give_independent_rows():
@@ -163,7 +163,7 @@ def test_the_noisy_covariance_is_a_fic_operator():
         (operator[3:9, 3:9], matrix[3:9, 3:9]),
     ]:
         assert isinstance(actual, FICLinearOperator)
-        assert_near(actual.diagonal(), expected.diagonal())
+        assert_each_near(actual.diagonal(), expected.diagonal())
         assert_same_with_gradients(
             actual.solve(expected[0] ** 2), expected.inverse() @ expected[0] ** 2, list(model.parameters())
         )
@@ -289,7 +289,7 @@ def test_half_precision_features():
     assert_near(value, log_likelihood(widened), 1e-5)
     expected = widened.eval()(new_features.float())
     assert_near(prediction.mean, expected.mean, 1e-5)
-    assert_near(variance, expected.variance, 1e-5)
+    assert_each_near(variance, expected.variance, 1e-5)
 
 
 def test_indexing_a_batch_of_inducing_points():

@@ -25,7 +25,6 @@ def random_parts(n, rank, batch=()):
     return factor.requires_grad_(), diagonal.requires_grad_()
 
 
-@pytest.mark.filterwarnings("ignore")
 class TestContract(linear_operator_test_case.LinearOperatorTestCase, unittest.TestCase):
     seed = 0
     batch = ()

@@ -12,7 +12,7 @@ from gpyx.fic.process import Prior
 from gpyx.kernels import cross
 from tests.fic import dense
 from tests.fic.dense import assert_same_with_gradients, matern, small_model
-from tests.support import LargestTensor, StockGP, assert_near, wave
+from tests.support import LargestTensor, StockGP, assert_covariance_near, assert_each_near, assert_near, wave
 
 
 def dense_posterior(model, x_new):
@@ -61,7 +61,7 @@ def test_prediction_at_training_and_repeated_points_is_continuous():
     (x,) = model.train_inputs
     for x_new in (x, x[[5, 5, 2]]):
         assert_near(model(x_new).mean, model(x_new + 1e-9).mean, 1e-7)
-        assert_near(model(x_new).variance, model(x_new + 1e-9).variance, 1e-7)
+        assert_each_near(model(x_new).variance, model(x_new + 1e-9).variance, 1e-7)
 
 
 def test_samples_have_the_joint_covariance():
@@ -69,7 +69,7 @@ def test_samples_have_the_joint_covariance():
     mean, covariance = dense_posterior(model, x_new)
     samples = model(x_new).sample(torch.Size([100_000]))
     assert_near(samples.mean(0), mean, 0.01)
-    assert_near(samples.mT.cov(), covariance, 0.02)
+    assert_covariance_near(samples.mT.cov(), covariance, 0.02)
 
 
 def test_many_joint_samples_need_nothing_square():

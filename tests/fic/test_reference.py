@@ -8,7 +8,7 @@ from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.fic.kernel import FICKernel
 from gpyx.fitting.fit import fit
 from gpyx.models.fic_gp import FICGP
-from tests.support import StockGP, assert_near, load_reference, log_likelihood
+from tests.support import StockGP, assert_each_near, assert_near, load_reference, log_likelihood
 
 pytestmark = pytest.mark.parametrize("name", ["rbf", "matern52"])
 
@@ -18,6 +18,16 @@ def base_kernel(case):
     kernel = ScaleKernel(shape(ard_num_dims=3 if case["lengthscale"].numel() == 3 else None)).double()
     kernel.outputscale, kernel.base_kernel.lengthscale = case["outputscale"], case["lengthscale"]
     return kernel
+
+
+def dense_variance(case, jitter):
+    """Of FIC's latent prediction, with a relative jitter on the inducing points' variances."""
+    base, z, prior = base_kernel(case), case["inducing_points"], case["outputscale"]
+    inverse = base(z).add_jitter(jitter * prior.item()).to_dense().inverse()
+    train, test = (base(case[key], z).to_dense() for key in ("x_train", "x_test"))
+    low_rank, cross = train @ inverse @ train.mT, test @ inverse @ train.mT
+    matrix = low_rank + (prior - low_rank.diagonal() + case["noise"]).diag()
+    return prior - (cross @ matrix.inverse() @ cross.mT).diagonal()
 
 
 def test_gpy(name, device):
@@ -38,7 +48,7 @@ def test_gpy(name, device):
         assert_near((raw.grad / raw.sigmoid()).view_as(expected), expected)
     prediction = model.eval()(case["x_test"].to(device))
     assert_near(prediction.mean, case["pred_mean"])
-    assert_near(prediction.variance, case["pred_var"])
+    assert_each_near(prediction.variance, case["pred_var"])
 
 
 def test_gpboost_with_a_profiled_trend(name):
@@ -52,7 +62,8 @@ def test_gpboost_with_a_profiled_trend(name):
     assert_near(model.mean_module.beta, case["beta"], 5e-5)
     prediction = model.eval()(case["x_test"])
     assert_near(prediction.mean, case["pred_mean"], 5e-5)
-    assert_near(prediction.variance, case["pred_var"], 5e-5)
+    assert_each_near(prediction.variance, dense_variance(case, jitter=0))
+    assert_each_near(dense_variance(case, jitter=1e-6), case["pred_var"], 1e-5)
 
 
 def test_fit_finds_the_optimum_of_gpboost(name):

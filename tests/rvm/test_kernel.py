@@ -11,7 +11,16 @@ from hypothesis import strategies as st
 
 import gpyx
 from tests.rvm.helpers import dense_covariance, dense_design, dense_evidence, rbf, rms, sinc, stock, train
-from tests.support import LargestTensor, StockGP, assert_near, load_reference, log_likelihood, wave
+from tests.support import (
+    LargestTensor,
+    StockGP,
+    assert_covariance_near,
+    assert_each_near,
+    assert_near,
+    load_reference,
+    log_likelihood,
+    wave,
+)
 
 
 @pytest.mark.parametrize("name", ["fastrvm", "fastrvm_bias", "sklearn_rvm", "sklearn_rvm_bias"])
@@ -26,7 +35,7 @@ def test_reference_posterior_predictions_and_evidence(name):
     assert_near(log_likelihood(model), case["log_evidence"], tolerance)
     prediction = model.likelihood(model.eval()(case["x_test"]))
     assert_near(prediction.mean, case["pred_mean"], tolerance)
-    assert_near(prediction.variance, case["pred_var_y"], tolerance)
+    assert_each_near(prediction.variance, case["pred_var_y"], tolerance)
 
     noise, order = case["noise"].expand(len(x)), index.argsort()
     posterior = model.covar_module.condition(x, noise, x.new_ones(()), case["y_train"].unsqueeze(-1))
@@ -64,7 +73,9 @@ def test_predictions_match_dense_algebra(n, num_centers, bias, pruned, seed):
     assert_near(log_likelihood(model), dense_evidence(model))
     prediction = model.eval()(points[:4])
     assert_near(prediction.mean, gain @ y)
-    assert_near(prediction.covariance_matrix, (new * kernel.prior.variance) @ new.mT - gain @ cross.mT)
+    assert_covariance_near(
+        prediction.covariance_matrix, (new * kernel.prior.variance) @ new.mT - gain @ cross.mT
+    )
 
 
 def test_prior_density_and_samples_respect_the_mask():
@@ -92,7 +103,7 @@ def test_batches_equal_separate_models():
         single.covar_module.prior.alpha = alpha[i]
         assert_near(evidence[i], log_likelihood(single))
         assert_near(prediction.mean[i], single.eval()(2 * x[:5]).mean)
-        assert_near(prediction.variance[i], single(2 * x[:5]).variance)
+        assert_each_near(prediction.variance[i], single(2 * x[:5]).variance)
         assert_near(batched.covar_module[i](x).to_dense(), single.covar_module(x).to_dense())
 
 
@@ -194,5 +205,5 @@ def test_a_ready_made_model_is_an_ordinary_one():
     result = gpyx.fit(model)
     expected, actual = model.predict(2 * x), model.likelihood(model(2 * x))
     assert_near(actual.mean, expected.mean)
-    assert_near(actual.variance, expected.variance)
+    assert_each_near(actual.variance, expected.variance)
     assert_near(log_likelihood(model), x.new_tensor(result.log_likelihood))

@@ -15,7 +15,7 @@ from gpyx.fitting.fit import Optimizer
 from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.search.tuning import ProfiledEvidence
 from tests.rvm.helpers import coverage, dense_design, dense_evidence, fitted, rbf, rms, sinc
-from tests.support import LargestTensor, assert_near, wave
+from tests.support import LargestTensor, assert_each_near, assert_near, wave
 
 
 def sine(n, low, high, seed):
@@ -48,7 +48,7 @@ def test_the_default_variance_is_the_textbook_one_at_the_data_and_grows_in_a_gap
     x, y = sine(400, -20, 20, 0)
     x, y, gap = x[x.abs() > 8], y[x.abs() > 8], torch.tensor([0.0, 60.0])
     default, textbook = fitted(x, y), fitted(x, y, variance="textbook")
-    assert_near(default.predict(x).variance, textbook.predict(x).variance)
+    assert_each_near(default.predict(x).variance, textbook.predict(x).variance)
     assert_near(default.predict(gap).mean, textbook.predict(gap).mean)
     assert (default.predict(gap, noise=False).variance > 0.4).all()
     assert textbook.predict(gap, noise=False).variance[1] < 0.1
@@ -107,7 +107,7 @@ def test_units_do_not_matter(x_scale, x_shift, y_scale, y_shift):
     expected, x_scale = fitted(x, y).predict(points), x.new_tensor(x_scale)
     actual = fitted(x * x_scale + x_shift, y * y_scale + y_shift).predict(points * x_scale + x_shift)
     assert_near((actual.mean - y_shift) / y_scale, expected.mean, 1e-3)
-    assert_near(actual.variance / y_scale**2, expected.variance, 1e-3)
+    assert_each_near(actual.variance / y_scale**2, expected.variance, 1e-3)
 
 
 def test_input_as_users_hold_it():

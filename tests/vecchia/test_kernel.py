@@ -10,7 +10,15 @@ from gpytorch import kernels
 from gpytorch.test import base_kernel_test_case as contract
 
 import gpyx
-from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave
+from tests.support import (
+    LargestTensor,
+    StockGP,
+    assert_covariance_near,
+    assert_each_near,
+    assert_near,
+    log_likelihood,
+    wave,
+)
 from tests.vecchia.oracles import gradients, graph_of, log_density, matern, vecchia_covariance
 
 
@@ -65,8 +73,8 @@ def test_all_neighbors_give_the_exact_gp(n, m, backend):
     assert_near(*(gradients(log_likelihood(model), model) for model in models))
     actual, expected = (model.eval()(new_x) for model in models)
     assert_near(actual.mean, expected.mean)
-    assert_near(actual.covariance_matrix, expected.covariance_matrix)
-    assert_near(
+    assert_covariance_near(actual.covariance_matrix, expected.covariance_matrix)
+    assert_each_near(
         *(torch.autograd.grad((p.mean * p.variance).sum(), new_x)[0] for p in (actual, expected)), 1e-7
     )
 
@@ -76,7 +84,7 @@ def test_blocks_of_all_rows_predict_as_the_exact_gp(backend, monkeypatch):
     (x, y), new_x = wave(60), wave(7, seed=1)[0]
     actual, expected = (StockGP(x, y, k).eval()(new_x) for k in (gpyx.VecchiaKernel(matern(), 59), matern()))
     assert_near(actual.mean, expected.mean, 1e-7)
-    assert_near(actual.covariance_matrix, expected.covariance_matrix, 1e-7)
+    assert_covariance_near(actual.covariance_matrix, expected.covariance_matrix, 1e-7)
 
 
 def test_many_points_from_few_rows_have_settled_variances_that_their_samples_share():
@@ -84,7 +92,7 @@ def test_many_points_from_few_rows_have_settled_variances_that_their_samples_sha
     first, second = (model.predict(wave(2500, seed=1)[0], noise=False) for _ in range(2))
     expected = first.variance
     model.covar_module.base_kernel.outputscale = 50.0
-    assert_near(second.variance, expected)
+    assert_each_near(second.variance, expected)
     assert (second.sample(300).var(0) / expected).median() == pytest.approx(1, abs=0.1)
 
 
@@ -124,7 +132,7 @@ def test_an_outer_scale_equals_an_inner_one():
     assert_near(*(gradients(log_likelihood(model), model) for model in models))
     actual, expected = (model.eval()(new_x) for model in models)
     assert_near(actual.mean, expected.mean)
-    assert_near(actual.variance, expected.variance)
+    assert_each_near(actual.variance, expected.variance)
 
 
 def test_fixed_noise_follows_its_row(backend):
@@ -166,7 +174,7 @@ def test_a_batch_equals_separate_models(batched, kind, t):
         assert_near(by_lengthscale.view(-1, 1, 2).sum(0), torch.autograd.grad(value, raws[1])[0])
         expected = alone.eval()(new_x)
         assert_near(prediction.mean[member], expected.mean)
-        assert_near(prediction.variance[member], expected.variance)
+        assert_each_near(prediction.variance[member], expected.variance)
 
 
 def test_batched_targets_share_one_factor():

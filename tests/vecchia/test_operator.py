@@ -5,7 +5,7 @@ import torch
 from linear_operator.test import linear_operator_test_case as contract
 
 import gpyx
-from tests.support import assert_near, wave
+from tests.support import assert_covariance_near, assert_near, wave
 from tests.vecchia.oracles import gradients, matern, vecchia_covariance
 
 
@@ -13,7 +13,6 @@ class TestContract(contract.LinearOperatorTestCase, unittest.TestCase):
     seed, batch_shape = 0, ()
     should_test_sample = True
     should_call_cg = should_call_lanczos = False
-    pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 
     def create_linear_op(self):
         kernel = gpyx.VecchiaKernel(matern(0.5, 0.5).float(), 2)
@@ -84,5 +83,5 @@ def test_roots_are_exact_and_samples_follow_them(backend, device):
         root = decomposition.root.to_dense()
         assert_near(root @ root.T, expected)
     samples = operator.zero_mean_mvn_samples(20_000)
-    assert_near(samples.T.cov(), dense, 0.05)
+    assert_covariance_near(samples.T.cov(), dense, 0.05)
     assert_near(gradients(samples.square().mean(0), kernel), gradients(dense.trace(), kernel), 0.05)

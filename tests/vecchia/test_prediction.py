@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import gpyx
-from tests.support import StockGP, assert_near, wave
+from tests.support import StockGP, assert_covariance_near, assert_each_near, assert_near, wave
 from tests.vecchia.oracles import matern
 
 pytestmark = pytest.mark.filterwarnings("ignore:The input matches the stored training data")
@@ -39,10 +39,11 @@ def test_variances_covariances_and_samples_agree(t, backend, device):
         StockGP(*model.train_inputs, model.train_targets, matern(), noise=0.01).eval()(new_x),
     )
     covariance = prediction.covariance_matrix
-    assert_near(prediction.variance, covariance.diagonal())
+    assert_each_near(prediction.variance, covariance.diagonal())
     assert_near(prediction.mean, exact.mean, 0.02)
+    assert_each_near(prediction.variance, exact.variance, 0.01)
     assert_near(covariance, exact.covariance_matrix, 0.03)
-    assert_near(prediction.sample(torch.Size([4000])).T.cov(), covariance, 0.1)
+    assert_covariance_near(prediction.sample(torch.Size([4000])).T.cov(), covariance, 0.1)
 
 
 @pytest.mark.parametrize("t", [5, 600])
@@ -64,7 +65,7 @@ def test_training_points_repeats_and_order_make_no_jump(backend):
     (x,), rows = model.train_inputs, torch.tensor([7, 3, 7, 7, 250, 3])
     at_data, nearby = model(x), model(x + 1e-9)
     assert_near(at_data.mean, nearby.mean, 1e-6)
-    assert_near(at_data.variance, nearby.variance, 1e-5)
+    assert_each_near(at_data.variance, nearby.variance, 1e-5)
     repeated = model(x[rows])
     assert_near(repeated.mean, at_data.mean[rows], 0.01)
     assert_near(repeated.mean[0], repeated.mean[2], 1e-6)
@@ -77,7 +78,7 @@ def test_a_batch_of_test_sets_equals_separate_calls():
     model, sets = fitted(), torch.rand(2, 3, 4, 2).double()
     together, alone = model(sets), model(sets[1, 2])
     assert_near(together.mean[1, 2], alone.mean)
-    assert_near(together.covariance_matrix[1, 2], alone.covariance_matrix)
+    assert_covariance_near(together.covariance_matrix[1, 2], alone.covariance_matrix)
 
 
 @torch.no_grad()
@@ -89,7 +90,7 @@ def test_fantasies_equal_a_model_of_all_rows():
         torch.cat([*model.train_inputs, more_x]), torch.cat([model.train_targets, -more_y]), strict=False
     )
     assert_near(fantasy.mean[1], model(new_x).mean)
-    assert_near(fantasy.variance[1], model(new_x).variance)
+    assert_each_near(fantasy.variance[1], model(new_x).variance)
 
 
 @torch.no_grad()
@@ -98,4 +99,4 @@ def test_few_rows_are_exact_at_many_test_points():
         model, new_x = fitted(n, m=n), wave(2100, seed=1)[0]
         exact = StockGP(*model.train_inputs, model.train_targets, matern(), noise=0.01).eval()(new_x)
         assert_near(model(new_x).mean, exact.mean, 1e-7)
-        assert_near(model(new_x).variance, exact.variance, 0.02)
+        assert_each_near(model(new_x).variance, exact.variance, 0.02)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gpyx
-from tests.support import StockGP, assert_near, load_reference, log_likelihood
+from tests.support import StockGP, assert_covariance_near, assert_near, load_reference, log_likelihood
 from tests.vecchia.oracles import reference_kernel
 
 CASES = ["gpgp_matern05", "gpgp_matern15", "gpgp_matern25", "gpgp_matern08", "gpgp_ard"]
@@ -48,7 +48,7 @@ def test_profiled_likelihood_trend_and_gradient(name, prefix, backend):
         assert abs(by_value.pop("nu") - case["grad_nu"]) < 1e-3
     assert_near(value, case[prefix + "loglik_profile"], 1e-8)
     assert_near(model.mean_module.beta, case[prefix + "beta"], 1e-8)
-    assert_near(model.mean_module.beta_covariance, case[prefix + "beta_cov"], 1e-8)
+    assert_covariance_near(model.mean_module.beta_covariance, case[prefix + "beta_cov"], 1e-8)
     assert_near(torch.cat(list(by_value.values())), case[prefix + "grad"], 1e-8)
 
 
