@@ -132,6 +132,7 @@ def test_stock_model_moves_there_and_back(name, dtype, gpu):
     [(name, torch.float64) for name in MODELS]
     + [(name, torch.float32) for name in ("vecchia", "fic", "rvm")],
 )
+@pytest.mark.filterwarnings("ignore:The fit stopped after 3 steps")
 def test_ready_made_model(name, dtype, gpu):
     def fit_and_predict(model, x):
         gpyx.fit(model, max_steps=3)

@@ -1,8 +1,6 @@
 """The conjugate nearest-neighbour GP (Finley and others 2019): a Bayesian fit without sampling."""
 
 from collections.abc import Callable
-from copy import deepcopy
-from itertools import product
 from math import inf
 from typing import Any
 
@@ -13,13 +11,16 @@ from gpytorch.kernels import Kernel, ScaleKernel
 from gpytorch.priors import GammaPrior
 from torch import Tensor
 
+from gpyx.bayes.conjugate_recipe import fit_ready_model
+from gpyx.bridge.means import BasisMean
 from gpyx.data import training_data
 from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.starting_values import residual_variance
 from gpyx.guards.checks import checked_count, require_choice
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.vecchia_gp import vecchia_kernel
-from gpyx.results.kinds import StudentPrediction
-from gpyx.results.prediction import normal_crps
+from gpyx.observations.gaussian import GaussianNoise
+from gpyx.results.student import StudentPrediction
 
 DEFAULT_LENGTHSCALES = (1 / 27, 1 / 9, 1 / 3, 1.0, 3.0)
 """As multiples of the starting lengthscale, which is half the spread of the inputs."""
@@ -69,14 +70,17 @@ class ConjugateGP(ReadyModel):
     ) -> None:
         require_choice(score, "score", ["crps", "rmspe"])
         data = training_data(x, y)
-        kernel = default_kernel(data.x.shape[-1], 1.5).base_kernel if kernel is None else kernel
+        d = data.x.shape[-1]
+        kernel = default_kernel(d, 1.5, options.get("active_dims")).base_kernel if kernel is None else kernel
         if not kernel.has_lengthscale or kernel.batch_shape:
             raise ValueError("kernel must be one correlation with a lengthscale, without a ScaleKernel.")
         scaled = ScaleKernel(kernel, outputscale_constraint=Positive(torch.exp, torch.log))
-        super().__init__(data, vecchia_kernel(data, scaled, options), basis=basis)
+        covar_module = vecchia_kernel(data, scaled, options)
+        super().__init__(data, GaussianNoise.of(data, None), BasisMean(basis, d), covar_module)
+        # The noise follows from its ratio, however small that is.
         self.likelihood.noise_covar.raw_noise_constraint.lower_bound.zero_()
         self.prior_shape = _positive(prior_shape, "prior_shape").item()
-        variance = self.set_starting_values(overwrite=False).item()
+        variance = residual_variance(self.trend_columns(), data.y).item()
         self.prior_scale = _positive(variance if prior_scale is None else prior_scale, "prior_scale").item()
         # The closed form has no use for it, but `sample_posterior` has.
         prior = GammaPrior(*data.x.new_tensor([self.prior_shape, self.prior_scale]))
@@ -92,7 +96,7 @@ class ConjugateGP(ReadyModel):
         self.scores: Tensor | None = None
         if self.posterior_shape <= 1:
             raise ValueError("With so few rows the posterior has no finite variance. Raise prior_shape.")
-        if self._has_choice and self.covar_module.plans.rule.is_tied_to_rows:
+        if len(self.lengthscales) * len(self.noise_ratios) > 1 and covar_module.plans.rule.is_tied_to_rows:
             raise ValueError("Given indices fit no fold. Pass one lengthscale and one noise_ratio with them.")
 
     @property
@@ -126,22 +130,11 @@ class ConjugateGP(ReadyModel):
         return self.noise / self.outputscale
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
-        """The recipe that `fit` follows: choose among the candidates, then update in closed form."""
-        row = column = 0
-        if self._has_choice and len(self.train_targets) > 1:
-            self.scores = self._cross_validate(optimizer)
-            row, column = divmod(int(self.scores.argmin()), len(self.noise_ratios))
-        self._update(self.lengthscales[row], self.noise_ratios[column])
-        self.train()
-        return optimizer.result(True)
+        return fit_ready_model(optimizer)
 
     def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> StudentPrediction:
         """As for `VecchiaGP`, with the uncertainty of s too."""
         return StudentPrediction(super().predict(x, noise=noise, joint=joint), 2 * self.posterior_shape)
-
-    @property
-    def _has_choice(self) -> bool:
-        return len(self.lengthscales) * len(self.noise_ratios) > 1
 
     def _standard_errors(self) -> dict[str, Tensor]:
         """Posterior standard deviations. The lengthscale is chosen and not estimated, so it has none."""
@@ -150,38 +143,6 @@ class ConjugateGP(ReadyModel):
             "covar_module.base_kernel.outputscale": deviation,
             "likelihood.noise_covar.noise": self.noise_ratio * deviation,
         }
-
-    @torch.no_grad()
-    def _update(self, lengthscale: np.ndarray, noise_ratio: float) -> None:
-        """Set the output scale, and with it the noise, to the posterior mean."""
-        (x,), y, kernel = self.train_inputs, self.train_targets, self.covar_module.base_kernel
-        kernel.base_kernel.lengthscale = x.new_tensor(lengthscale)
-        kernel.outputscale, self.likelihood.noise = x.new_tensor(1.0), x.new_tensor([noise_ratio])
-        self.eval()
-        marginal = self.likelihood(self.forward(x))
-        quadratic, _ = self.mean_module.profile(marginal.lazy_covariance_matrix, y - marginal.mean)
-        mean = (self.prior_scale + quadratic / 2) / (self.posterior_shape - 1)
-        kernel.outputscale, self.likelihood.noise = mean, noise_ratio * mean
-
-    def _cross_validate(self, optimizer: Optimizer) -> Tensor:
-        (x,), y, trial = self.train_inputs, self.train_targets, deepcopy(self)
-        folds = torch.from_numpy(np.random.default_rng(0).permutation(len(y)) % self.num_folds).to(y.device)
-        totals = y.new_zeros(len(self.lengthscales), len(self.noise_ratios))
-        for fold in folds.unique():
-            is_held = folds == fold
-            trial.set_train_data(x[~is_held], y[~is_held], strict=False)
-            for row, column in product(*map(range, totals.shape)):
-                trial._update(self.lengthscales[row], self.noise_ratios[column])
-                prediction = trial.predict(x[is_held], joint=False)
-                errors = y[is_held] - prediction.mean
-                losses = (
-                    normal_crps(errors, prediction.variance.sqrt())
-                    if self.score == "crps"
-                    else errors.square()
-                )
-                totals[row, column] += losses.sum()
-                optimizer.count_step(-losses.mean().item())
-        return totals / len(y) if self.score == "crps" else (totals / len(y)).sqrt()
 
 
 def _precision(kernel: ScaleKernel) -> Tensor:

@@ -1,35 +1,44 @@
 """`fit`, and the optimiser that the models' fitting recipes share."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial, singledispatch
 from typing import Any
 
 import numpy as np
 import torch
 from gpytorch import settings
-from gpytorch.kernels import InducingPointKernel
+from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
 from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
+from torch.nn import Module
 from tqdm.auto import tqdm
 
 from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.fitting.lbfgs import Curvature, Point, minimize
 from gpyx.fitting.parameters import ParameterVector, frozen
-from gpyx.guards.checks import require_small
+from gpyx.guards.checks import NumericalError, require_small
 from gpyx.guards.notices import each_warning_once
-from gpyx.observations.likelihood import LaplaceLikelihood
-from gpyx.parallel.ranks import current_ranks
-from gpyx.rvm.prior import ARDPrior
-from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
 
-MINIBATCH_SIZES = (1000, 20_000)
+type Objective = Callable[[], Tensor]
+"""Returns what a stage maximises, in nats a row, at the current parameters. A batch is summed."""
+
+WARM_START_TOLERANCE = 0.5
+"""In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
+
+ROUND_STEPS = (10, 20, 40, None, None)
+"""The most steps between checks of a kernel's plan: few at first, when the metric changes most."""
 
 MAX_STANDARD_ERRORS = 200
 """The most parameters whose Hessian `fit` computes: it takes two gradients for each."""
+
+FLAT_CURVATURE, FLAT_SHARE = 1e-6, 1e-3
+"""A parameter is not determined if more than this share of it lies in directions of less curvature."""
 
 
 @dataclass(frozen=True)
@@ -50,43 +59,38 @@ class FitResult:
 
 
 class Optimizer:
-    """Maximises a model's objective in one or more stages, which share their curvature and step count.
+    """Runs the stages of a recipe, which share their curvature and step count."""
 
-    Attributes:
-        objective: Returns the log posterior per row at the current parameters. By default it is the
-            profiled marginal likelihood of the model's current training data; a recipe may replace it.
-    """
-
-    def __init__(self, model: ExactGP, bar: tqdm, *, tolerance: float, max_steps: int) -> None:
+    def __init__(
+        self, model: ExactGP, bar: tqdm | None = None, *, tolerance: float = 0.01, max_steps: int = 500
+    ) -> None:
         self.model, self.tolerance, self.max_steps = model, tolerance, max_steps
         self.mll = ProfiledMarginalLogLikelihood(model.likelihood, model)
-        self.objective: Callable[[], Tensor] = lambda: self._on_training_data(self.mll)
         self.curvature = Curvature()
         self.num_steps = 0
         self._bar = bar
 
-    def maximize(self, *, tolerance: float | None = None, max_steps: int | None = None) -> tuple[float, bool]:
+    def log_posterior(self) -> Tensor:
+        """The default objective: the profiled marginal likelihood of the current rows, with any priors."""
+        return self._on_training_data(self.mll)
+
+    def maximize(
+        self,
+        objective: Objective | None = None,
+        *,
+        tolerance: float | None = None,
+        max_steps: int | None = None,
+    ) -> tuple[float, bool]:
         """Move the trainable parameters uphill, and return the objective and whether it converged.
 
         On any exception, Ctrl-C included, the model keeps the best parameters so far.
         """
-        vector = ParameterVector(self.model)
-        best = self._evaluate(vector, vector.get())
-        if not np.isfinite([best.value, *best.gradient]).all():
+        vector, objective = ParameterVector(self.model), objective or self.log_posterior
+        best = evaluate(vector, objective, vector.get())
+        if best.value == np.inf:
             raise ValueError("The likelihood is not finite at the starting parameters. Set others.")
         if not vector.parameters:
             return -best.value, True
-
-        def try_position(position: np.ndarray) -> Point:
-            vector.set(position)
-            try:
-                point = self._evaluate(vector, position)
-            except NanError, NotPSDError, ValueError:
-                # The start was fine, so the step is at fault: too far for the factorisation or a prior.
-                return Point(position, np.inf, position)
-            return (
-                point if np.isfinite([point.value, *point.gradient]).all() else replace(point, value=np.inf)
-            )
 
         def accept(point: Point) -> None:
             nonlocal best
@@ -95,7 +99,7 @@ class Optimizer:
 
         try:
             _, converged = minimize(
-                try_position,
+                partial(try_step, vector, objective),
                 best,
                 self.curvature,
                 num_rows=self.model.train_targets.shape[-1],
@@ -107,12 +111,13 @@ class Optimizer:
             vector.set(best.position)
         return -best.value, converged
 
-    def maximize_with_refreshes(self, *, tolerance: float | None = None) -> tuple[float, bool]:
+    def maximize_with_refreshes(
+        self, objective: Objective | None = None, *, tolerance: float | None = None
+    ) -> tuple[float, bool]:
         """`maximize`, and again whenever a gpyx kernel finds that its cached structure has gone stale."""
-        # The early rounds are short, since the metric changes most at first.
-        for max_steps in (10, 20, 40, None, None):
+        for max_steps in ROUND_STEPS:
             with holding_plans(self.model) as kernels:
-                value, converged = self.maximize(tolerance=tolerance, max_steps=max_steps)
+                value, converged = self.maximize(objective, tolerance=tolerance, max_steps=max_steps)
             is_stale = any(kernel.is_stale() for kernel in kernels)
             if (converged or not max_steps) and not is_stale:
                 break
@@ -121,8 +126,9 @@ class Optimizer:
     def count_step(self, objective: float) -> None:
         """Record one step, and show the objective per row on the progress bar."""
         self.num_steps += 1
-        self._bar.set_postfix_str(f"objective {objective:.5f} a row", refresh=False)
-        self._bar.update()
+        if self._bar is not None:
+            self._bar.set_postfix_str(f"objective {objective:.5f} a row", refresh=False)
+            self._bar.update()
 
     @torch.no_grad()
     def result(self, converged: bool) -> FitResult:
@@ -132,40 +138,51 @@ class Optimizer:
             kernel.eval()
         return FitResult(self._on_training_data(self.mll.log_likelihood).item(), converged, self.num_steps)
 
-    def standard_errors(self) -> dict[str, Tensor]:
-        """From the observed information, by differences of the gradient; infinite where it is flat."""
-        vector = ParameterVector(self.model)
-        centre, step = vector.get(), 1e-4
-        if len(centre) > MAX_STANDARD_ERRORS:
-            raise ValueError(
-                f"Standard errors are limited to {MAX_STANDARD_ERRORS} parameters; the model has "
-                f"{len(centre)}. Freeze some of them, or ask for none. A fit is not lost."
-            )
-
-        def gradient_at(position: np.ndarray) -> np.ndarray:
-            vector.set(position)
-            return self._evaluate(vector, position).gradient
-
-        try:
-            rows = [
-                gradient_at(centre + move) - gradient_at(centre - move) for move in step * np.eye(len(centre))
-            ]
-        finally:
-            gradient_at(centre)
-        information = np.reshape(rows, (len(centre),) * 2) * self.model.train_targets.shape[-1] / (2 * step)
-        eigenvalues, directions = np.linalg.eigh((information + information.T) / 2)
-        is_flat = eigenvalues < 1e-6
-        variances = directions[:, ~is_flat] ** 2 @ (1 / eigenvalues[~is_flat])
-        variances[(directions[:, is_flat] ** 2).sum(1) > 1e-3] = np.inf
-        return vector.in_value_units(np.sqrt(variances))
-
     def _on_training_data(self, function: Callable[..., Tensor]) -> Tensor:
         inputs = self.model.train_inputs
         return function(self.model(*inputs), self.model.train_targets, *inputs).sum()
 
-    def _evaluate(self, vector: ParameterVector, position: np.ndarray) -> Point:
-        loss = -self.objective()
-        return Point(position, loss.item(), vector.gradient(loss))
+
+def evaluate(vector: ParameterVector, objective: Objective, position: np.ndarray) -> Point:
+    """Move to `position`, and return the loss there: infinite if it or its gradient is not finite."""
+    vector.set(position)
+    loss = -objective().sum()
+    value, gradient = loss.item(), vector.gradient(loss)
+    return Point(position, value if np.isfinite([value, *gradient]).all() else np.inf, gradient)
+
+
+def try_step(vector: ParameterVector, objective: Objective, position: np.ndarray) -> Point:
+    """`evaluate`, where the loss is also infinite if the step went too far for a factorisation or a prior.
+
+    Any other error, such as a refusal or a bug in a kernel, is raised.
+    """
+    try:
+        return evaluate(vector, objective, position)
+    except NanError, NotPSDError, NumericalError, torch.linalg.LinAlgError:
+        pass
+    except ValueError:
+        if _priors_allow(vector.model):
+            raise
+    return Point(position, np.inf, np.zeros_like(position))
+
+
+def _priors_allow(model: ExactGP) -> bool:
+    """Torch's distributions refuse a value outside their support with a plain `ValueError`."""
+    values = [(prior, closure(module)) for _, module, prior, closure, _ in model.named_priors()]
+    try:
+        for prior, value in values:
+            prior.log_prob(value)
+    except ValueError:
+        return False
+    return True
+
+
+def hessian(function: Callable[[np.ndarray], Point], centre: np.ndarray, step: float = 1e-4) -> np.ndarray:
+    """Of a loss, by central differences of its gradient. Cost: two evaluations for each coordinate."""
+    moves = step * np.eye(len(centre))
+    rows = [function(centre + move).gradient - function(centre - move).gradient for move in moves]
+    slopes = np.reshape(rows, moves.shape) / (2 * step)
+    return (slopes + slopes.T) / 2
 
 
 def fit(
@@ -179,7 +196,8 @@ def fit(
     """Maximise the marginal likelihood, with any priors, over the parameters that require gradients.
 
     The work is done in float64, and the model is left in eval mode in its own dtype. After Ctrl-C the
-    model holds the best parameters so far, and `KeyboardInterrupt` is raised as usual.
+    model holds the best parameters so far, and `KeyboardInterrupt` is raised as usual. A fit that does not
+    converge gives scikit-learn's `ConvergenceWarning`.
 
     Args:
         model: A ready-made model, or any `ExactGP`. Without a gpyx kernel it is factored densely.
@@ -188,28 +206,43 @@ def fit(
         tolerance: Stop when less than this many nats, in total, are left to gain.
         max_steps: Give up after this many steps.
     """
-    bar = tqdm(
-        desc="fit",
-        unit=" steps",
-        delay=0 if progress else 2,
-        disable=None if progress is None else not progress,
-    )
-    with bar, _differentiating(model):
-        optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps)
-        if hasattr(model, "fit_with"):
-            result = model.fit_with(optimizer)
-        else:
-            _centre_constant_mean(model)
-            _warm_start_on_minibatches(optimizer)
-            result = optimizer.result(optimizer.maximize_with_refreshes()[1])
-    return replace(result, standard_errors=find_standard_errors(model)) if standard_errors else result
+    with each_warning_once():
+        with progress_bar(progress, desc="fit", unit=" steps") as bar, _differentiating(model):
+            optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps)
+            if hasattr(model, "fit_with"):
+                result = model.fit_with(optimizer)
+            else:
+                _centre_constant_mean(model)
+                kernels = _approximations(model)
+                result = fit_stock_model(kernels[0] if len(kernels) == 1 else None, optimizer)
+        if standard_errors:
+            result = replace(result, standard_errors=find_standard_errors(model))
+    if not result.converged:
+        from sklearn.exceptions import ConvergenceWarning
+
+        advice = "Fit again, or raise max_steps." if result.num_steps >= max_steps else "Try another start."
+        message = f"The fit stopped after {result.num_steps} steps without converging. {advice}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return result
+
+
+@singledispatch
+def fit_stock_model(kernel: Kernel | None, optimizer: Optimizer) -> FitResult:
+    """The recipe for a user's own `ExactGP`. A method may register a better one for its kernel."""
+    return optimizer.result(optimizer.maximize_with_refreshes()[1])
+
+
+def progress_bar(progress: bool | None, **options: Any) -> tqdm:
+    """With None, it appears on a terminal after two seconds."""
+    return tqdm(delay=0 if progress else 2, disable=None if progress is None else not progress, **options)
 
 
 @torch.no_grad()
 def _centre_constant_mean(model: ExactGP) -> None:
     """From zero, the output scale would take up a large offset of the targets, and leave a plateau."""
     mean = getattr(model, "mean_module", None)
-    if isinstance(mean, ConstantMean) and not isinstance(model.likelihood, LaplaceLikelihood):
+    # A likelihood with a family has a link, so the mean is not on the targets' scale.
+    if isinstance(mean, ConstantMean) and not hasattr(model.likelihood, "family"):
         raw, centre = mean.raw_constant, model.train_targets.mean(-1)
         is_untouched = (
             raw.requires_grad
@@ -221,59 +254,52 @@ def _centre_constant_mean(model: ExactGP) -> None:
             raw.copy_(centre if centre.shape == raw.shape else centre.mean())
 
 
-def _warm_start_on_minibatches(optimizer: Optimizer) -> None:
-    """Climb on fixed samples of a Vecchia likelihood's terms. They keep the neighbours that all rows give."""
-    model = optimizer.model
-    kernels, n = _approximations(model), model.train_targets.shape[-1]
-    if [getattr(kernel, "variant", None) for kernel in kernels] != [
-        "response"
-    ] or current_ranks() is not None:
-        return
-    # A sample must be too large for the parameters, a network's included, to overfit it.
-    sizes = [size for size in MINIBATCH_SIZES if 20 * len(ParameterVector(model).get()) <= size <= n / 20]
-    if not sizes or isinstance(model.likelihood, LaplaceLikelihood):
-        return
-    mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
-    whole, shuffled = optimizer.objective, np.random.default_rng(0).permutation(n)
-    for size in sizes:
-        rows = torch.from_numpy(np.sort(shuffled[:size]))
-        optimizer.objective = lambda rows=rows: mll(rows).sum()  # type: ignore[misc]
-        optimizer.maximize(tolerance=0.5 * n / size, max_steps=30)
-    optimizer.objective = whole
+@singledispatch
+def is_selection(module: Module) -> bool:
+    """Whether its parameters choose among basis functions, and so count as known in errors and draws."""
+    return False
 
 
 def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
-    """Those of the trainable parameters at their current values. An RVM's precisions count as known."""
-    priors = [module for module in model.modules() if isinstance(module, ARDPrior)]
-    with _differentiating(model), frozen(*priors):
-        for kernel in _approximations(model):
+    """Those of the trainable parameters, from the observed information; infinite where it is flat."""
+    with (
+        _differentiating(model),
+        frozen(*filter(is_selection, model.modules())),
+        holding_plans(model) as kernels,
+    ):
+        vector = ParameterVector(model)
+        centre, loss_at = vector.get(), partial(evaluate, vector, Optimizer(model).log_posterior)
+        if len(centre) > MAX_STANDARD_ERRORS:
+            raise ValueError(
+                f"Standard errors are limited to {MAX_STANDARD_ERRORS} parameters; the model has "
+                f"{len(centre)}. Freeze some of them, or ask for none. A fit is not lost."
+            )
+        for kernel in kernels:
             kernel.eval()
-        with holding_plans(model):
-            return Optimizer(model, tqdm(disable=True), tolerance=0, max_steps=0).standard_errors()
+        try:
+            information = model.train_targets.shape[-1] * hessian(loss_at, centre)
+        finally:
+            # This also solves for `beta` again.
+            loss_at(centre)
+        curvatures, directions = np.linalg.eigh(information)
+        is_flat = curvatures < FLAT_CURVATURE
+        variances = directions[:, ~is_flat] ** 2 @ (1 / curvatures[~is_flat])
+        variances[(directions[:, is_flat] ** 2).sum(1) > FLAT_SHARE] = np.inf
+        return vector.in_value_units(np.sqrt(variances))
 
 
 @contextmanager
 def _differentiating(model: ExactGP) -> Iterator[None]:
     """The conditions under which the likelihood and its gradient are exact enough for an optimiser."""
-    with (
-        _exact_log_determinants(model),
-        _training_in_float64(model),
-        torch.enable_grad(),
-        each_warning_once(),
-    ):
-        yield
-
-
-@contextmanager
-def _training_in_float64(model: ExactGP) -> Iterator[None]:
     dtype = next(
         part.dtype for part in (*model.train_inputs, *model.parameters()) if part.is_floating_point()
     )
-    try:
-        model.double().train()
-        yield
-    finally:
-        model.to(dtype).eval()
+    with _exact_log_determinants(model), torch.enable_grad():
+        try:
+            model.double().train()
+            yield
+        finally:
+            model.to(dtype).eval()
 
 
 def _exact_log_determinants(model: ExactGP) -> AbstractContextManager[Any]:

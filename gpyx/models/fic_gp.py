@@ -1,33 +1,21 @@
 """The ready-made FIC model."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from typing import Any
 
-import numpy as np
-import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
-from torch.nn.utils.parametrize import register_parametrization
 
+from gpyx.bridge.means import BasisMean
 from gpyx.data import TrainingData, new_inputs, training_data
-from gpyx.fic.active_set import GREEDY_RULES, RULES, select_active_set
+from gpyx.fic.active_set import RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
+from gpyx.fic.recipe import fit_ready_model
 from gpyx.fitting.fit import FitResult, Optimizer
-from gpyx.fitting.lbfgs import Curvature
-from gpyx.fitting.parameters import ParameterVector
-from gpyx.fitting.starting_values import column_spreads, least_squares_residuals
+from gpyx.fitting.starting_values import least_squares_residuals
 from gpyx.guards.checks import require_choice
-from gpyx.models.base import WARM_START_TOLERANCE, ReadyModel, default_kernel
-
-MAX_SELECTIONS = 3
-"""The most times that `fit` chooses the active set anew."""
-MIN_GAIN_PER_ROW = 2e-3
-"""In nats. A new active set that gains less is not worth another estimation."""
-MIN_GAIN_PER_POINT = 1 / 3
-"""In nats. A rule that reads the targets can gain nearly this much from pure noise."""
-MAX_LEARNING_STEPS = 100
-"""For the inducing points, whose last thousands of steps gain little."""
+from gpyx.models.base import ReadyModel, default_kernel
+from gpyx.observations.gaussian import GaussianNoise
 
 
 class FICGP(ReadyModel):
@@ -71,8 +59,9 @@ class FICGP(ReadyModel):
     ) -> None:
         data = training_data(x, y)
         base_kernel = default_kernel(data.x.shape[-1], 2.5) if kernel is None else kernel
+        covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation)
         super().__init__(
-            data, FICKernel(base_kernel, data.x[:0], approximation=approximation), basis=basis, noise=noise
+            data, GaussianNoise.of(data, noise), BasisMean(basis, data.x.shape[-1]), covar_module
         )
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
@@ -86,7 +75,7 @@ class FICGP(ReadyModel):
             self.inducing_points = _given_points(x, data, active_set)
         else:
             require_choice(self._rule, "active_set", ["auto", *RULES])
-            self.inducing_points = self._select("random" if self._rule == "random" else "kmeans")
+            self.select_points("random" if self._rule == "random" else "kmeans")
 
     @property
     def inducing_points(self) -> Tensor:
@@ -99,101 +88,19 @@ class FICGP(ReadyModel):
         self._clear_cache()
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
-        """Alternate between choosing the active set and estimating on subsets, then estimate on all rows."""
-        if self._rule in GREEDY_RULES:
-            self.inducing_points = self._select(self._rule)
-        start = ParameterVector(self).get()
-        self.warm_start(optimizer)
-        if self._rule == "auto":
-            self._alternate("likelihood", optimizer, start)
-        elif self._rule not in (None, "random"):
-            self._alternate(self._rule, optimizer)
-        if self.learn_inducing_points:
-            self._learn_points(optimizer)
-        return optimizer.result(optimizer.maximize()[1])
+        return fit_ready_model(optimizer, self._rule)
 
-    def _select(self, rule: str) -> Tensor:
-        (x,) = self.train_inputs
-        residuals = least_squares_residuals(self._trend_columns(), self.train_targets)
-        kernel = self.covar_module.base_kernel
-        return select_active_set(
+    def select_points(self, rule: str) -> None:
+        """Choose the inducing points by a rule of `select_active_set`, at the current parameters."""
+        (x,), kernel = self.train_inputs, self.covar_module.base_kernel
+        residuals = least_squares_residuals(self.trend_columns(), self.train_targets)
+        self.inducing_points = select_active_set(
             x, method=rule, kernel=kernel, y=residuals, noise=self.noise, **self._selection
         )
-
-    @torch.no_grad()
-    def _has_room(self) -> bool:
-        """Whether the variance that the points leave unexplained costs enough for others to do better."""
-        (x,) = self.train_inputs
-        unexplained = self.covar_module.unexplained_variance(x[:: 1 + len(x) // 5000]).mean()
-        return bool(unexplained > 2 * MIN_GAIN_PER_ROW * self.noise.min())
-
-    def _estimate_roughly(self, optimizer: Optimizer) -> float:
-        """Take a few steps on the largest subset of the warm start, and return the objective on all rows."""
-        with self._on_subset(max(self.warm_start_sizes(), default=None)):
-            optimizer.maximize(tolerance=WARM_START_TOLERANCE, max_steps=10)
-        with torch.no_grad():
-            return optimizer.objective().item()
-
-    def _alternate(self, rule: str, optimizer: Optimizer, start: np.ndarray | None = None) -> None:
-        """Choose new points and estimate with them, for as long as the objective clearly gains.
-
-        The first round begins again from the parameters `start`, if given: estimates made with poor points
-        tend to switch off inputs that better points could use.
-        """
-        vector, value = ParameterVector(self), self._estimate_roughly(optimizer)
-        chance_gain = MIN_GAIN_PER_POINT * len(self.inducing_points) if rule == "likelihood" else 0
-        margin = max(MIN_GAIN_PER_ROW, chance_gain / len(self.train_targets))
-        for _ in range(MAX_SELECTIONS):
-            if not self._has_room():
-                return
-            points, position, curvature = self.inducing_points, vector.get(), deepcopy(optimizer.curvature)
-            is_better = False
-            try:
-                if start is not None:
-                    vector.set(start)
-                self.inducing_points = self._select(rule)
-                if start is not None:
-                    self.warm_start(optimizer)
-                    start = None
-                value, before = self._estimate_roughly(optimizer), value
-                is_better = value > before + margin
-            finally:
-                if not is_better:
-                    self.inducing_points, optimizer.curvature = points, curvature
-                    vector.set(position)
-            if not is_better:
-                return
-
-    def _learn_points(self, optimizer: Optimizer) -> None:
-        fixed, curvature = self.covar_module, optimizer.curvature
-        moving = FICKernel(
-            fixed.base_kernel, fixed.inducing_points, learn_inducing_points=True, approximation="variational"
-        )
-        register_parametrization(moving, "inducing_points", _InSpreads(self.train_inputs[0]))
-        try:
-            self.covar_module, optimizer.curvature = moving, Curvature()
-            optimizer.maximize(max_steps=MAX_LEARNING_STEPS)
-        finally:
-            self.covar_module, optimizer.curvature = fixed, curvature
-            self.inducing_points = moving.inducing_points
-
-
-class _InSpreads(torch.nn.Module):
-    """Gives the optimiser coordinates that do not depend on the data's units."""
-
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
-        self.origin, self.unit = x.mean(0), column_spreads(x)
-
-    def forward(self, coordinates: Tensor) -> Tensor:
-        return self.origin + self.unit * coordinates
-
-    def right_inverse(self, points: Tensor) -> Tensor:
-        return (points - self.origin) / self.unit
 
 
 def _given_points(x: Any, data: TrainingData, active_set: Any) -> Tensor:
     """Indices count the caller's rows, those without a target included."""
     if hasattr(active_set, "columns"):
-        return new_inputs(active_set, data.x, data.feature_names)
-    return select_active_set(new_inputs(x, data.x, data.feature_names), method=active_set)
+        return new_inputs(active_set, data.x, data.schema)
+    return select_active_set(new_inputs(x, data.x, data.schema), method=active_set)

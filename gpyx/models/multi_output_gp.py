@@ -6,22 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from gpytorch.constraints import GreaterThan
 from gpytorch.kernels import AdditiveKernel, Kernel
-from gpytorch.likelihoods import HadamardGaussianLikelihood
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.output_mean import MultiOutputMean
-from gpyx.data import TrainingData, as_floats, as_inputs, new_inputs, training_data
-from gpyx.fitting.starting_values import noise_floor, residual_variance, start_kernel, start_parameter
+from gpyx.data import TrainingData, as_floats, new_inputs, read_inputs, training_data
+from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.warm_start import random_rows, subset_sizes
 from gpyx.guards.checks import require_finite
 from gpyx.kernels.coregionalization import CoregionalizationKernel
-from gpyx.kernels.tree import output_indices
-from gpyx.models.base import ReadyModel, checked_variances, default_kernel, is_true
+from gpyx.kernels.tree import output_indices, select_active_dims
+from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.vecchia_gp import vecchia_kernel
-from gpyx.results.kinds import MultiOutputPrediction
-from gpyx.results.prediction import Prediction
+from gpyx.observations.gaussian import OutputNoise
+from gpyx.results.prediction import MultiOutputPrediction, Prediction
+from gpyx.vecchia.recipe import fit_ready_model
+
+MIN_ROWS_PER_OUTPUT = 50
+"""In a subset. With fewer, an output's variances would head towards zero."""
 
 
 class MultiOutputGP(ReadyModel):
@@ -51,16 +54,19 @@ class MultiOutputGP(ReadyModel):
         noise: Any = None,
         **options: Any,
     ) -> None:
-        data, q = _observations(x, y)
+        data, q = _long_format(x, y)
         if num_processes < 1 or (num_processes > 1 and kernel is not None):
             raise ValueError(
                 "num_processes counts the terms of the default kernel: at least 1, and no kernel."
             )
-        d = data.x.shape[-1] - 1
+        d = num_active = data.x.shape[-1] - 1
+        if options.get("active_dims") is not None:
+            # The kernel always reads the outputs' indices, as its last column.
+            options["active_dims"] = [*(int(column) for column in options["active_dims"] if column != d), d]
+            num_active = len(options["active_dims"]) - 1
         if kernel is None:
-            terms = [
-                CoregionalizationKernel(default_kernel(d, 1.5).base_kernel, q) for _ in range(num_processes)
-            ]
+            bases = [default_kernel(num_active, 1.5).base_kernel for _ in range(num_processes)]
+            terms = [CoregionalizationKernel(base, q) for base in bases]
             kernel = terms[0] if num_processes == 1 else AdditiveKernel(*terms)
         elif output_indices(kernel, data.x) is None:
             kernel = CoregionalizationKernel(kernel, q)
@@ -69,27 +75,13 @@ class MultiOutputGP(ReadyModel):
         ):
             raise ValueError(f"y has {q} columns, so the kernel needs num_outputs={q}.")
         if np.ndim(options.get("num_cells", 0)) == 1:
-            if len(options["num_cells"]) != d:
-                raise ValueError(f"num_cells has {len(options['num_cells'])} entries, but x has {d} columns.")
+            if (count := len(options["num_cells"])) != num_active:
+                raise ValueError(f"num_cells has {count} entries, but x has {num_active} columns.")
             # The column of the outputs' indices is not cut.
             options["num_cells"] = (*options["num_cells"], 1)
         self.num_outputs = q
-        super().__init__(data, vecchia_kernel(data, kernel, options), basis="none")
-        self.mean_module = MultiOutputMean(basis, q, d)
-        constraint = GreaterThan(torch.zeros(q), torch.exp, torch.log)
-        self.likelihood = HadamardGaussianLikelihood(q, noise_constraint=constraint, task_feature_index=-1)
-        self.to(data.x)
-        variances = self.set_starting_values(overwrite=False)
-        if noise is None:
-            constraint.lower_bound.copy_(noise_floor(variances))
-        else:
-            self.likelihood.noise = self._per_output(noise)
-            self.likelihood.requires_grad_(False)
-
-    @property
-    def noise(self) -> Tensor:
-        """The noise variance of each output, `(q,)`."""
-        return self.likelihood.noise.detach()
+        mean, observations = MultiOutputMean(basis, q, d), OutputNoise.of_outputs(data, noise, q)
+        super().__init__(data, observations, mean, vecchia_kernel(data, kernel, options))
 
     @property
     def beta(self) -> Tensor:
@@ -100,7 +92,7 @@ class MultiOutputGP(ReadyModel):
     def output_covariance(self) -> Tensor:
         """The covariance of the outputs at one place, without noise, `(q, q)`."""
         rows = _with_all_outputs(self.train_inputs[0][:1, :-1], self.num_outputs)
-        return self.covar_module.base_kernel(rows).to_dense().detach()
+        return self.covar_module.base_kernel(select_active_dims(self.covar_module, rows)).to_dense().detach()
 
     def predict(
         self, x: Any, *, noise: Any = True, joint: bool = True, output: int | None = None
@@ -113,7 +105,7 @@ class MultiOutputGP(ReadyModel):
             joint: As for `VecchiaGP`.
             output: The one output to predict, which gives shapes `(t,)`. By default all, jointly: `(t, q)`.
         """
-        x, q = new_inputs(x, self.train_inputs[0][:, :-1], self.feature_names), self.num_outputs
+        x, q = new_inputs(x, self.train_inputs[0][:, :-1], self.schema), self.num_outputs
         if output is None:
             return MultiOutputPrediction(
                 super().predict(_with_all_outputs(x, q), noise=noise, joint=joint), q
@@ -122,43 +114,21 @@ class MultiOutputGP(ReadyModel):
             raise ValueError(f"output is a column of y, from 0 to {q - 1}; got {output!r}.")
         return super().predict(torch.cat([x, x.new_full((len(x), 1), output)], -1), noise=noise, joint=joint)
 
-    def warm_start_sizes(self) -> list[int]:
-        # A subset with few rows of some output would send that output's variances towards zero.
-        share = int(self._outputs.bincount().min()) / len(self.train_targets)
-        is_tied = self.covar_module.plans.rule.is_tied_to_rows
-        return [size for size in super().warm_start_sizes() if share * size >= 50 and not is_tied]
+    def fit_with(self, optimizer: Optimizer) -> FitResult:
+        outputs = self.train_inputs[0][:, -1].long()
+        share = int(outputs.bincount().min()) / len(outputs)
+        sizes = [size for size in subset_sizes(self) if share * size >= MIN_ROWS_PER_OUTPUT]
+        return fit_ready_model(optimizer, sizes, random_rows)
 
-    @property
-    def _outputs(self) -> Tensor:
-        return self.train_inputs[0][:, -1].long()
-
-    def _per_output(self, noise: Any) -> Tensor:
-        variances = as_floats(noise if np.ndim(noise) else [float(noise)], "noise").to(self.train_targets)
-        if variances.shape not in ((1,), (self.num_outputs,)):
-            raise ValueError(f"noise needs one variance, or one for each of {self.num_outputs} outputs.")
-        return checked_variances(variances).expand(self.num_outputs)
-
-    def _new_noise(self, x: Tensor, noise: Any) -> Tensor:
-        return (self.noise if is_true(noise) else self._per_output(noise))[x[:, -1].long()]
-
-    @torch.no_grad()
-    def set_starting_values(self, *, overwrite: bool) -> Tensor:
-        (x,), y = self.train_inputs, self.train_targets
-        if not isinstance(self.mean_module, MultiOutputMean):
-            # The base constructor calls this before the modules for several outputs are in place.
-            return y.new_ones(())
-        trend = BasisMean(self.mean_module.basis).to(x)
-        columns = trend.columns((x if callable(trend.basis) else x - x[0])[:, :-1])
-        masks = [self._outputs == output for output in range(self.num_outputs)]
-        variances = torch.stack([residual_variance(columns[rows], y[rows]) for rows in masks])
-        start_kernel(self.covar_module.base_kernel, x, 0.9 * variances, overwrite=overwrite)
-        start_parameter(self.likelihood.noise_covar, "noise", 0.1 * variances, overwrite=overwrite)
-        return variances
+    def trend_columns(self) -> Tensor:
+        """Those of any one output's trend."""
+        (x,), trend = self.train_inputs, BasisMean(self.mean_module.basis)
+        return trend.to(x).columns((x if callable(trend.basis) else x - x[0])[:, :-1])
 
 
-def _observations(x: Any, y: Any) -> tuple[TrainingData, int]:
+def _long_format(x: Any, y: Any) -> tuple[TrainingData, int]:
     """One row for each observed entry of `y`, and the number of outputs."""
-    locations = as_inputs(x).detach()
+    locations, schema = read_inputs(x)
     targets = as_floats(y, "y").detach().to(locations.device)
     if targets.dim() != 2 or len(targets) != len(locations) or not targets.shape[1]:
         raise ValueError(
@@ -170,7 +140,7 @@ def _observations(x: Any, y: Any) -> tuple[TrainingData, int]:
     if len(unseen := (~is_observed.any(0)).nonzero()):
         raise ValueError(f"Column {int(unseen[0])} of y has no observation. Drop that output.")
     data = training_data(_with_all_outputs(locations, q)[is_observed.flatten()], targets[is_observed])
-    return replace(data, feature_names=list(x.columns) if hasattr(x, "columns") else None), q
+    return replace(data, schema=schema), q
 
 
 def _with_all_outputs(locations: Tensor, q: int) -> Tensor:

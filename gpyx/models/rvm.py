@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
@@ -13,14 +12,15 @@ from gpytorch.means import ConstantMean
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from gpyx.data import encode_labels, new_inputs, training_data
+from gpyx.data import Schema, encode_labels, new_inputs, training_data
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.parameters import frozen
-from gpyx.fitting.starting_values import residual_variance, start_kernel, start_parameter
+from gpyx.fitting.starting_values import start_kernel
 from gpyx.guards.checks import require_choice
 from gpyx.models.base import ReadyModel
 from gpyx.models.summary import Estimate, Summary, estimates
-from gpyx.results.kinds import ClassPrediction
+from gpyx.observations.gaussian import GaussianNoise
+from gpyx.observations.labels import Labels, NoLikelihood
 from gpyx.results.prediction import Prediction
 from gpyx.rvm.classifier import ClassPosterior, class_posterior
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
@@ -37,9 +37,6 @@ DEFAULT_MAX_VECTORS = 500
 
 class RVM(ReadyModel):
     """A relevance vector machine for regression or classification, ready for `fit` and `predict`.
-
-    Attributes:
-        classes: The sorted labels of a classifier; None for regression.
 
     Args:
         x: `(n, d)` or `(n,)`: a tensor, an array, a list or a data frame.
@@ -58,7 +55,6 @@ class RVM(ReadyModel):
     """
 
     center_numbers: Tensor
-    likelihood: Any
 
     def __init__(
         self,
@@ -86,19 +82,20 @@ class RVM(ReadyModel):
             if noise is not None:
                 raise ValueError("A classifier has no noise variance. Leave noise out.")
         data = training_data(x, y)
-        covar_module = _covar_module(data.x, data.feature_names, kernel, centers, bias, variance)
+        covar_module = _covar_module(data.x, data.schema, kernel, centers, bias, variance)
         self._num_functions = len(classes) if classes is not None and likelihood == "categorical" else 1
         covar_module.prior = ARDPrior(covar_module.prior.event_shape[0] * self._num_functions)
         covar_module.prior.active.fill_(False)
-        super().__init__(data, covar_module, basis="none", noise=noise)
-        self.classes: np.ndarray | None = classes
+        # No weight is active yet, so the noise starts with all of the variance.
+        observations = (
+            GaussianNoise.of(data, noise, RVMLikelihood, signal_share=0.0)
+            if classes is None
+            else Labels(NoLikelihood(), classes)
+        )
+        super().__init__(data, observations, ConstantMean().requires_grad_(False), covar_module)
         self.learn_kernel, self.max_vectors = learn_kernel, max_vectors
         self.max_candidates, self.max_entries = max_candidates, max_entries
-        self.mean_module = ConstantMean().to(data.x).requires_grad_(False)
         self._centre_mean()
-        if not self._has_row_noise:
-            noise_covar, self.likelihood = self.likelihood.noise_covar, RVMLikelihood()
-            self.likelihood.noise_covar = noise_covar
         is_center = data.is_kept if centers is None and kernel != "design" else None
         numbers = torch.arange(len(covar_module.centers), device=data.x.device)
         self.register_buffer("center_numbers", numbers if is_center is None else is_center.nonzero()[:, 0])
@@ -122,13 +119,6 @@ class RVM(ReadyModel):
         weights[-1] += self.mean_module.constant
         return self._per_vector(weights)
 
-    @property
-    def noise(self) -> Tensor:
-        """The noise variance: a scalar, or `(n,)` if each row was given its own."""
-        if self.classes is not None:
-            raise ValueError("A classifier has no noise variance.")
-        return super().noise
-
     def forward(self, x: Tensor) -> MultivariateNormal:
         if self.classes is not None:
             raise ValueError(
@@ -138,16 +128,15 @@ class RVM(ReadyModel):
         return super().forward(x)
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
-        """The recipe that `fit` follows: learn the kernel, then search among all the candidates."""
         self._centre_mean()
         limits = Limits(self.max_vectors or DEFAULT_MAX_VECTORS, self.max_candidates, self.max_entries)
-        result = Recipe(self, self._observations(), limits, optimizer).run(learn_kernel=self.learn_kernel)
+        result = Recipe(self, self._search_data(), limits, optimizer).run(learn_kernel=self.learn_kernel)
         if self.max_vectors is None and len(self.covar_module.prior.index) > 0.97 * DEFAULT_MAX_VECTORS:
             message = f"The fit is limited to {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for more."
             warnings.warn(message, stacklevel=3)
         return result
 
-    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> Any:
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> Prediction:
         """Predict at the rows of `x` from the relevance vectors alone. Puts the model in eval mode.
 
         Args:
@@ -159,22 +148,29 @@ class RVM(ReadyModel):
         Returns:
             A `Prediction`, or for a classifier a `ClassPrediction`.
         """
-        x = new_inputs(x, self.train_inputs[0], self.feature_names)
+        x = new_inputs(x, self.train_inputs[0], self.schema)
         self.eval()
         posterior = self._posterior()
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
             if isinstance(posterior, ClassPosterior):
-                return ClassPrediction(posterior.probabilities(x).to(x))
+                return posterior.predict(x)
             means, covariance = posterior.predict(x)
-            added_noise = DiagLinearOperator(self._new_noise(x, noise))
+            added_noise = DiagLinearOperator(self.observations.new_rows(x, noise)[1])
             return Prediction(self.mean_module.constant + means[:, 0], [covariance, added_noise])
+
+    def get_fantasy_model(self, inputs: Any, targets: Tensor, **kwargs: Any) -> RVM:
+        """As in GPyTorch, whose strategy `predict` has no need to build."""
+        if not self.training:
+            x = list(self.train_inputs)
+            prior = self._get_train_prior_distribution(x)
+            strategy = self.covar_module.prediction_strategy(x, prior, self.train_targets, self.likelihood)
+            self.prediction_strategy = strategy
+        return super().get_fantasy_model(inputs, targets, **kwargs)
 
     def summary(self, *, standard_errors: bool = True) -> Summary:
         """The kernel, the noise and the weights. Their errors take the precisions `alpha` as known."""
         result = super().summary(standard_errors=standard_errors and self.classes is None)
         result.title += f", with {len(self.relevance_index)} relevance vectors"
-        if self.classes is not None:
-            del result["noise"]
         return result
 
     def _standard_errors(self) -> dict[str, Tensor]:
@@ -201,25 +197,23 @@ class RVM(ReadyModel):
         return torch.cat([table[self._relevant], table[len(self.center_numbers) :]]).squeeze(-1)
 
     @torch.no_grad()
-    def set_starting_values(self, *, overwrite: bool) -> Tensor:
-        (x,), y = self.train_inputs, self.train_targets
-        variance = residual_variance(x.new_ones(len(x), 1), y)
+    def set_starting_values(self, *, overwrite: bool) -> None:
+        """The weights carry the scale, so the basis functions have height one."""
+        (x,) = self.train_inputs
+        self.observations.start(x, self.train_targets, x.new_ones(len(x), 1), overwrite=overwrite)
         start_kernel(self.covar_module.base_kernel, x, x.new_ones(()), overwrite=overwrite)
-        if not self._has_row_noise:
-            start_parameter(self.likelihood.noise_covar, "noise", variance, overwrite=overwrite)
-        return variance
 
     def _centre_mean(self) -> None:
         if self.classes is None and self.covar_module.bias:
             self.mean_module.raw_constant.copy_(self.train_targets.mean())
 
-    def _observations(self) -> Observations:
+    def _search_data(self) -> Observations:
         x, y = self.train_inputs[0].double(), self.train_targets.double()
         if self.classes is not None:
             codes = torch.arange(len(self.classes), device=y.device)[-self._num_functions :]
             return Observations(x, (y == codes.unsqueeze(-1)).double())
         observations = Observations(x, y - self.mean_module.constant)
-        if self._has_row_noise:
+        if self.observations.per_row():
             return replace(observations, noise=self.noise.double())
         return replace(observations, noise_bounds=noise_bounds(self.likelihood))
 
@@ -228,7 +222,7 @@ class RVM(ReadyModel):
         """Rebuilt when anything that it rests on has changed."""
 
         def build() -> Any:
-            kernel, data = self.covar_module, self._observations()
+            kernel, data = self.covar_module, self._search_data()
             if self.classes is not None:
                 return class_posterior(kernel, data)
             noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
@@ -238,7 +232,7 @@ class RVM(ReadyModel):
 
 
 def _covar_module(
-    x: Tensor, names: list[Any] | None, kernel: Kernel | str | None, centers: Any, bias: bool, variance: str
+    x: Tensor, schema: Schema, kernel: Kernel | str | None, centers: Any, bias: bool, variance: str
 ) -> RVMKernel:
     if isinstance(kernel, str):
         require_choice(kernel, "A kernel given by name", ["design"])
@@ -247,7 +241,7 @@ def _covar_module(
         return DesignKernel(x.shape[-1], bias=bias)
     if kernel is None:
         kernel = RBFKernel(ard_num_dims=x.shape[-1], lengthscale_constraint=Positive(torch.exp, torch.log))
-    points = x if centers is None else new_inputs(centers, x, names)
+    points = x if centers is None else new_inputs(centers, x, schema)
     result = RVMKernel(kernel, points, bias=bias, variance=variance)
     if result.batch_shape:
         raise ValueError("The kernel has a batch shape. Build a model for each.")

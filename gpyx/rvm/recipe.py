@@ -15,11 +15,12 @@ from gpytorch.kernels import Kernel, PeriodicKernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.fit import FitResult, Optimizer, is_selection
 from gpyx.fitting.lbfgs import Curvature
 from gpyx.fitting.parameters import ParameterVector, frozen
 from gpyx.fitting.starting_values import start_kernel, start_parameter
 from gpyx.rvm.kernel import shuffled
+from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.search.evidence import ActiveSet
 from gpyx.rvm.search.problems import Observations, Problem
 from gpyx.rvm.search.sequential import Search
@@ -42,6 +43,8 @@ NARROWING_SIZE = (16_000, 2000)
 """The most rows and centres on which its overall width is then checked."""
 STREAMED_CANDIDATES = 4096
 CANDIDATES_PER_VECTOR = 60
+
+is_selection.register(ARDPrior, lambda _: True)
 
 
 @dataclass(frozen=True)
@@ -259,12 +262,12 @@ class Recipe:
 
     def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> float:
         optimizer, num_rows = self._optimizer, len(self._observations.x)
-        optimizer.objective, optimizer.curvature = (
-            lambda: (evidence() + self._log_prior()) / num_rows,
-            Curvature(),
-        )
+        optimizer.curvature = Curvature()
         with frozen(self._kernel.prior, self._model.likelihood):
-            return num_rows * optimizer.maximize(tolerance=0.2, max_steps=max_steps)[0]
+            value, _ = optimizer.maximize(
+                lambda: (evidence() + self._log_prior()) / num_rows, tolerance=0.2, max_steps=max_steps
+            )
+        return num_rows * value
 
 
 def _with_resolvable_noise(data: Observations) -> Observations:

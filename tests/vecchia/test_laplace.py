@@ -105,8 +105,9 @@ def test_exposure_scales_the_rate():
         x, torch.poisson(exposure * latent.exp()), likelihood="poisson", exposure=exposure, num_neighbors=10
     )
     assert gpyx.fit(model).converged
-    assert (model.predict(x).mean.log() - latent).abs().mean() < 0.05
-    assert_near(model.predict(x, exposure=exposure).mean, exposure * model.predict(x).mean)
+    rate = model.predict(x, exposure=1).mean
+    assert (rate.log() - latent).abs().mean() < 0.05
+    assert_near(model.predict(x, exposure=exposure).mean, exposure * rate)
 
 
 def test_separable_classes_with_names_give_finite_probabilities():
@@ -114,7 +115,7 @@ def test_separable_classes_with_names_give_finite_probabilities():
     labels = np.where(x[:, 0] > 0.5, "wet", "dry")
     for basis in ("constant", "linear"):
         model = gpyx.VecchiaGP(x, labels, likelihood="bernoulli", basis=basis, num_neighbors=8)
-        gpyx.fit(model, max_steps=30)
+        gpyx.fit(model)
         probability = model.predict([[0.05, 0.5], [0.95, 0.5]]).mean
         assert (
             model.classes.tolist() == ["dry", "wet"]

@@ -1,0 +1,119 @@
+"""How `fit` trains a FIC model: it chooses inducing points and estimates parameters in turn."""
+
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.parametrize import register_parametrization
+
+from gpyx.fic.active_set import GREEDY_RULES
+from gpyx.fic.kernel import FICKernel
+from gpyx.fitting.fit import WARM_START_TOLERANCE, FitResult, Optimizer
+from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.starting_values import column_spreads
+from gpyx.fitting.warm_start import random_rows, subset_sizes, warm_start
+
+MAX_SELECTIONS = 3
+"""The most times that `fit` chooses the active set anew."""
+MIN_GAIN_PER_ROW = 2e-3
+"""In nats. A new active set that gains less is not worth another estimation."""
+MIN_GAIN_PER_POINT = 1 / 3
+"""In nats. A rule that reads the targets can gain nearly this much from pure noise."""
+MAX_LEARNING_STEPS = 100
+"""For the inducing points, whose last thousands of steps gain little."""
+ROUGH_STEPS = 10
+"""After each choice of points."""
+PROBE_ROWS = 5000
+"""The most rows on which the unexplained variance is measured."""
+
+
+def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
+    """Fit a `FICGP` whose points follow `rule`, or were given if that is None."""
+    model = optimizer.model
+    if rule in GREEDY_RULES:
+        model.select_points(rule)
+    start = ParameterVector(model).get()
+    warm_start(optimizer, subset_sizes(model))
+    if rule == "auto":
+        _alternate(optimizer, "likelihood", start)
+    elif rule not in (None, "random"):
+        _alternate(optimizer, rule)
+    if model.learn_inducing_points:
+        _learn_points(optimizer)
+    return optimizer.result(optimizer.maximize()[1])
+
+
+def _alternate(optimizer: Optimizer, rule: str, start: np.ndarray | None = None) -> None:
+    """Choose new points and estimate with them, for as long as the objective clearly gains.
+
+    The first round begins again from the parameters `start`, if given: estimates made with poor points
+    tend to switch off inputs that better points could use.
+    """
+    model = optimizer.model
+    (x,), vector, value = model.train_inputs, ParameterVector(model), _estimate_roughly(optimizer)
+    chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
+    margin = max(MIN_GAIN_PER_ROW, chance_gain / len(x))
+    for _ in range(MAX_SELECTIONS):
+        with torch.no_grad():
+            unexplained = model.covar_module.unexplained_variance(x[:: 1 + len(x) // PROBE_ROWS]).mean()
+        # It costs about unexplained / (2 noise) nats a row, which is all that better points could gain.
+        if unexplained <= 2 * MIN_GAIN_PER_ROW * model.noise.min():
+            return
+        points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
+        is_better = False
+        try:
+            if start is not None:
+                vector.set(start)
+            model.select_points(rule)
+            if start is not None:
+                warm_start(optimizer, subset_sizes(model))
+                start = None
+            value, before = _estimate_roughly(optimizer), value
+            is_better = value > before + margin
+        finally:
+            if not is_better:
+                model.inducing_points, optimizer.curvature = points, curvature
+                vector.set(position)
+        if not is_better:
+            return
+
+
+def _estimate_roughly(optimizer: Optimizer) -> float:
+    """Take a few steps on the largest subset of the warm start, and return the objective on all rows."""
+    model = optimizer.model
+    with model.on_rows(random_rows(model, max(subset_sizes(model), default=len(model.train_targets)))):
+        optimizer.maximize(tolerance=WARM_START_TOLERANCE, max_steps=ROUGH_STEPS)
+    with torch.no_grad():
+        return optimizer.log_posterior().item()
+
+
+def _learn_points(optimizer: Optimizer) -> None:
+    """Move the points under the variational bound, since under FIC the noise would collapse."""
+    model = optimizer.model
+    fixed, curvature = model.covar_module, optimizer.curvature
+    moving = FICKernel(
+        fixed.base_kernel, fixed.inducing_points, learn_inducing_points=True, approximation="variational"
+    )
+    register_parametrization(moving, "inducing_points", _InSpreads(model.train_inputs[0]))
+    try:
+        model.covar_module, optimizer.curvature = moving, Curvature()
+        optimizer.maximize(max_steps=MAX_LEARNING_STEPS)
+    finally:
+        model.covar_module, optimizer.curvature = fixed, curvature
+        model.inducing_points = moving.inducing_points
+
+
+class _InSpreads(torch.nn.Module):
+    """Gives the optimiser coordinates that do not depend on the data's units."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.origin, self.unit = x.mean(0), column_spreads(x)
+
+    def forward(self, coordinates: Tensor) -> Tensor:
+        return self.origin + self.unit * coordinates
+
+    def right_inverse(self, points: Tensor) -> Tensor:
+        return (points - self.origin) / self.unit

@@ -1,0 +1,84 @@
+"""How `fit` trains a Vecchia GP: on subsets or minibatches first, and then on all the rows."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from gpytorch.models import ExactGP
+from torch import Tensor
+
+from gpyx.fitting.fit import WARM_START_TOLERANCE, FitResult, Objective, Optimizer, fit_stock_model
+from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.warm_start import random_rows, warm_start
+from gpyx.kernels.tree import metric_coordinates, select_active_dims
+from gpyx.observations.likelihood import LaplaceLikelihood
+from gpyx.parallel.ranks import current_ranks
+from gpyx.vecchia.kernel import VecchiaKernel
+from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
+
+MINIBATCH_SIZES = (1000, 20_000)
+MINIBATCH_MARGIN = 20
+"""A minibatch needs this many rows a parameter against overfitting, and the data this many times more."""
+MINIBATCH_STEPS = 30
+
+NUM_PATCHES = 32
+SCATTERED_SHARE = 0.2
+"""Of a subset's rows. The others lie in patches."""
+
+
+def fit_ready_model(
+    optimizer: Optimizer, sizes: list[int], choose_rows: Callable[[ExactGP, int], Tensor]
+) -> FitResult:
+    """Fit subsets of these sizes, and then all the rows."""
+    model, kernel = optimizer.model, optimizer.model.covar_module
+    sizes = [] if kernel.plans.rule.is_tied_to_rows else sizes
+
+    def objective() -> Tensor:
+        return optimizer.log_posterior() - model.observations.penalty(kernel, *model.train_inputs)
+
+    if kernel.variant == "latent" and sizes:
+        # SGV has nearly the latent variant's optimum, at a small part of its cost.
+        try:
+            kernel.variant = "sgv"
+            warm_start(optimizer, sizes, choose_rows, objective)
+            optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
+        finally:
+            kernel.variant = "latent"
+    else:
+        warm_start(optimizer, sizes, choose_rows, objective)
+    return _finish(optimizer, objective)
+
+
+@fit_stock_model.register
+def _fit_stock_model(kernel: VecchiaKernel, optimizer: Optimizer) -> FitResult:
+    """Climb on fixed samples of the likelihood's terms, which keep the neighbours that all rows give."""
+    model, n = optimizer.model, optimizer.model.train_targets.shape[-1]
+    is_gaussian = not isinstance(model.likelihood, LaplaceLikelihood)
+    if is_gaussian and kernel.variant == "response" and current_ranks() is None:
+        mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
+        for size in MINIBATCH_SIZES:
+            if MINIBATCH_MARGIN * len(ParameterVector(model).get()) <= size <= n / MINIBATCH_MARGIN:
+                objective = partial(mll, random_rows(model, size).sort().values)
+                tolerance = WARM_START_TOLERANCE * n / size
+                optimizer.maximize(objective, tolerance=tolerance, max_steps=MINIBATCH_STEPS)
+    return _finish(optimizer)
+
+
+def _finish(optimizer: Optimizer, objective: Objective | None = None) -> FitResult:
+    """The stages on all the rows."""
+    _, converged = optimizer.maximize_with_refreshes(objective)
+    return optimizer.result(converged)
+
+
+@torch.no_grad()
+def patch_rows(model: ExactGP, size: int) -> Tensor:
+    """Scattered rows, and patches around some: most of the likelihood lies in the short distances."""
+    (x,), kernel = model.train_inputs, model.covar_module
+    shuffled = random_rows(model, len(x))
+    coordinates = metric_coordinates(kernel.base_kernel, select_active_dims(kernel, x))
+    distances = torch.full_like(coordinates[:, 0], torch.inf)
+    # A few centres at a time bound the memory.
+    for centres in coordinates[shuffled[:NUM_PATCHES]].split(8):
+        distances = distances.minimum(torch.cdist(coordinates, centres).amin(1))
+    distances[shuffled[: int(SCATTERED_SHARE * size)]] = 0.0
+    return distances.float().argsort(stable=True)[:size]
