@@ -1,32 +1,73 @@
-"""Two improvements to prediction that only the model, and not its kernel, can make."""
+"""The improvements to prediction that only the model, and not its kernel, can make."""
 
+from contextlib import AbstractContextManager, nullcontext
+from threading import RLock
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from gpytorch import Module
+from gpytorch import Module, settings
 from gpytorch.distributions import MultivariateNormal
+from linear_operator.operators import SumLinearOperator
 from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator
-from gpyx.bridge.means import find_basis_mean
+from gpyx.bridge.means import BasisMean, find_basis_mean
 from gpyx.bridge.mlls import profiled_log_prob
+from gpyx.bridge.strategy import Trend
 from gpyx.parallel.ranks import unsharded
+
+_LOCKS: WeakKeyDictionary[BasisMean, RLock] = WeakKeyDictionary()
+"""Kept outside the modules, which must stay fit to copy and pickle."""
 
 
 class PredictionMixin(Module):
-    """Put it before `ExactGP` among the bases of a model that has a gpyx kernel.
+    """Put it before `ExactGP` among the bases of a model.
 
     `beta` is then solved for at the final hyperparameters, not at those before the optimiser's last step,
-    and a prediction sends only the test rows through `forward`, not the training rows as well.
+    and predictions include its uncertainty. With a gpyx kernel, a prediction sends only the test rows
+    through `forward`, not the training rows as well.
     """
+
+    adds_trend_uncertainty = True
+    """If false, calling the model takes `beta` as known."""
 
     def _get_train_prior_distribution(self, train_inputs: list[Tensor], **kwargs: Any) -> MultivariateNormal:
         mean = find_basis_mean(self)
-        if mean is not None:
+        if mean is None:
+            return self.forward(*train_inputs, **kwargs)
+        with self._reading_trend():
             with torch.no_grad(), unsharded():
                 marginal = self.likelihood(self.forward(*train_inputs, **kwargs), *train_inputs)
                 profiled_log_prob(marginal, self.train_targets, mean)
-        return self.forward(*train_inputs, **kwargs)
+            prior = self.forward(*train_inputs, **kwargs)
+            self._note_trend(prior)
+        return prior
+
+    def get_fantasy_model(self, *args: Any, **kwargs: Any) -> Any:
+        """The new model keeps this one's estimate of `beta`, with its uncertainty."""
+        with self._reading_trend():
+            model = super().get_fantasy_model(*args, **kwargs)
+            self._note_trend(model.prediction_strategy.train_prior_dist)
+        return model
+
+    def _reading_trend(self) -> AbstractContextManager[Any]:
+        """Only a trend's latest call tells which inputs `forward` gave it, so threads must take turns."""
+        mean = find_basis_mean(self)
+        return nullcontext() if mean is None else _LOCKS.setdefault(mean, RLock())
+
+    def _note_trend(self, prior: MultivariateNormal) -> None:
+        """Keep the trend's columns with the prior of the training rows, which a strategy holds on to."""
+        if self.adds_trend_uncertainty and (trend := self._latest_trend()) is not None:
+            prior.trend_columns = (
+                trend.columns.detach() if settings.detach_test_caches.on() else trend.columns
+            )
+
+    def _latest_trend(self) -> Trend | None:
+        mean = find_basis_mean(self)
+        if mean is None or mean._last_evaluation is None or not mean.coefficients.numel():
+            return None
+        return Trend(mean, mean.columns(mean._last_evaluation[0]))
 
     def _get_test_prior_mean_and_covariances(
         self, train_inputs: list[Tensor], test_inputs: list[Tensor], **kwargs: Any
@@ -34,12 +75,21 @@ class PredictionMixin(Module):
         for train, test in zip(train_inputs, test_inputs, strict=True):
             if train.shape[-1] != test.shape[-1]:
                 raise ValueError(f"x has {test.shape[-1]} columns, but the model has {train.shape[-1]}.")
-        prior = self.forward(*test_inputs, **kwargs)
-        covariance = prior.lazy_covariance_matrix.evaluate_kernel()
-        if not isinstance(covariance, DeferredLinearOperator):
-            return super()._get_test_prior_mean_and_covariances(train_inputs, test_inputs, **kwargs)
         train_prior = self.prediction_strategy.train_prior_dist
-        batch_shape = torch.broadcast_shapes(
-            prior.batch_shape, train_prior.batch_shape, self.train_targets.shape[:-1]
+        has_trend = hasattr(train_prior, "trend_columns")
+        with self._reading_trend():
+            prior = self.forward(*test_inputs, **kwargs)
+            trend = self._latest_trend() if has_trend else None
+        covariance = prior.lazy_covariance_matrix.evaluate_kernel()
+        if isinstance(covariance, DeferredLinearOperator):
+            batch_shape = torch.broadcast_shapes(
+                prior.batch_shape, train_prior.batch_shape, self.train_targets.shape[:-1]
+            )
+            return prior.mean, covariance, trend, batch_shape, prior.event_shape, type(prior)
+        mean, covariance, cross, *rest = super()._get_test_prior_mean_and_covariances(
+            train_inputs, test_inputs, **kwargs
         )
-        return prior.mean, covariance, None, batch_shape, prior.event_shape, type(prior)
+        if trend is not None:
+            weights = self.prediction_strategy.lik_train_train_covar.solve(train_prior.trend_columns)
+            covariance = SumLinearOperator(covariance, trend.covariance(cross @ weights))
+        return mean, covariance, cross, *rest

@@ -1,18 +1,22 @@
 """The bridge from `ExactGP.__call__` in eval mode to a method's posterior."""
 
-from typing import Any, Protocol
+from copy import copy
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
 from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator
+from linear_operator.operators import DiagLinearOperator, PsdSumLinearOperator, RootLinearOperator
 from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator
+from gpyx.bridge.means import BasisMean
 from gpyx.guards.checks import require_finite
 from gpyx.guards.inference_mode import lasting_tensors
+from gpyx.linalg.low_rank import singular_root
+from gpyx.linalg.operator import NoisyLinearOperator
 
 
 class Posterior(Protocol):
@@ -20,6 +24,27 @@ class Posterior(Protocol):
 
     def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
         """At `x`, `(*batch, t, d)`: the means, `(*batch, t, k)`, and the latent covariance."""
+
+
+class Trend(NamedTuple):
+    """A trend with estimated coefficients, and its `columns` at the test rows, `(*batch, t, p)`."""
+
+    mean: BasisMean
+    columns: Tensor
+
+    def covariance(self, predicted: Tensor) -> LinearOperator:
+        """What the estimate's error adds to a prediction, given the process's prediction of the columns."""
+        # That error moves the prediction by the part of the trend which the process does not restore.
+        unexplained = self.columns - predicted
+        return RootLinearOperator(unexplained @ singular_root(self.mean.coefficient_covariance))
+
+
+class _WithTrend(PsdSumLinearOperator):
+    """Its parts are sampled one by one, and so exactly, also once the likelihood has added noise."""
+
+    def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
+        is_noise = isinstance(other, DiagLinearOperator)
+        return NoisyLinearOperator(self, other) if is_noise else super().__add__(other)
 
 
 class PredictionStrategy:
@@ -50,6 +75,13 @@ class PredictionStrategy:
         data = (prior.x1, noise, prior.scale[..., 0, 0], residuals)
         self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
         self._posteriors: dict[tuple[torch.dtype, torch.device], Posterior] = {}
+        self._with_trend: Self | None = None
+
+    def with_columns(self, columns: Tensor) -> Self:
+        """A copy whose `predict` treats `columns`, `(*batch, n, k)`, as further targets."""
+        result = copy(self)
+        result.append_columns(columns.detach() if self._detach else columns)
+        return result
 
     def append_columns(self, columns: Tensor) -> None:
         """Have `predict` treat `columns`, `(*batch, n, k)`, as further targets."""
@@ -76,10 +108,20 @@ class PredictionStrategy:
         return self._kernel.condition(x, noise, scale, columns)
 
     def exact_prediction(
-        self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator
+        self,
+        test_mean: Tensor,
+        test_test_covar: DeferredLinearOperator,
+        test_train_covar: Any,
+        **options: Any,
     ) -> tuple[Tensor, LinearOperator]:
-        means, covariance = self.predict(test_test_covar.x1)
-        return test_mean + means[..., 0], covariance
+        """The cross-covariance is never read, so `PredictionMixin` may pass a `Trend` in its place."""
+        x, trend = test_test_covar.x1, test_train_covar
+        if not isinstance(trend, Trend):
+            means, covariance = self._posterior_for(x).predict(x, **options)
+            return test_mean + means[..., 0], covariance
+        self._with_trend = self._with_trend or self.with_columns(self.train_prior_dist.trend_columns)
+        means, covariance = self._with_trend._posterior_for(x).predict(x, **options)
+        return test_mean + means[..., 0], _WithTrend(covariance, trend.covariance(means[..., 1:]))
 
     def get_fantasy_strategy(
         self,
