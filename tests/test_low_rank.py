@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from gpyx.linalg.low_rank import Diagonal, LowRankPlus, Sums
+from gpyx.linalg.low_rank import Diagonal, LowRankPlus, Sums, singular_root
 from tests.support import assert_near
 
 
@@ -65,3 +65,9 @@ def test_sums_over_parts_of_the_rows_give_the_posterior_under_any_prior(prior):
     assert_near(weights.covariance, precision.inverse())
     assert_near(weights.mean, precision.inverse() @ (factor.T / noise) @ y)
     assert_near(weights.logdet, precision.logdet())
+
+
+def test_singular_covariances_in_any_units_have_roots():
+    factor = torch.randn(2, 4, 2).double() * torch.tensor([[1e-8], [0], [1], [1e8]])
+    root = singular_root(factor @ factor.mT)
+    torch.testing.assert_close(root @ root.mT, factor @ factor.mT, rtol=1e-9, atol=0)

@@ -45,6 +45,59 @@ def test_collinear_columns_give_the_reduced_basis():
     assert_near(*(model.eval()(x[:5] + 2).mean for model in models))
 
 
+def undetermined(model):
+    errors = [error for name, (_, error) in model.summary(standard_errors=False).items() if "beta" in name]
+    return torch.tensor(errors).isinf().nonzero()[:, 0].tolist()
+
+
+def dummies(x):
+    return torch.stack([x[:, 0] ** 0, x[:, 0] < 0.5, x[:, 0] >= 0.5, 1e6 * x[:, 1], 0 * x[:, 0]], -1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(gpyx.VecchiaGP, {}), (gpyx.FICGP, {}), (gpyx.VecchiaGP, {"likelihood": "poisson"})],
+)
+def test_only_aliased_and_empty_columns_have_infinite_errors(kind, options):
+    x, y = wave(40)
+    full, reduced = (
+        kind(x, y.exp().round(), matern(), basis=basis, **options)
+        for basis in (dummies, lambda x: dummies(x)[:, 1:4])
+    )
+    assert undetermined(full) == [0, 1, 2, 4] and undetermined(reduced) == []
+    assert_near(full.mean_module.beta_covariance[3, 3], reduced.mean_module.beta_covariance[2, 2], 1e-6)
+    actual, expected = (model.predict(x[:5] + 0.1) for model in (full, reduced))
+    torch.testing.assert_close((actual.mean, actual.variance), (expected.mean, expected.variance))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    ("basis", "second", "expected"),
+    [
+        ("linear", lambda first: 0 * first, [2]),
+        ("linear", lambda first: 0 * first + 5, [0, 2]),
+        ("linear", lambda first: 3 * first, [1, 2]),
+        ("linear", lambda first: 3 * first + 1, [0, 1, 2]),
+        ("quadratic", lambda first: (first > 0.5).to(first), [2, 4]),
+    ],
+)
+def test_aliases_are_those_of_the_plain_columns(basis, second, expected, dtype):
+    x, y = (part.to(dtype) for part in wave(40))
+    x[:, 1] = second(x[:, 0])
+    model = StockGP(x, y, matern(), mean=gpyx.BasisMean(basis))
+    profiled(model)
+    assert model.mean_module.beta_covariance.diagonal().isinf().nonzero()[:, 0].tolist() == expected
+
+
+def test_an_output_seen_at_one_place_has_no_slope():
+    x, y = wave(30, d=1)
+    y = torch.stack([y, y.where(x[:, 0] == x[0], torch.nan)], -1)
+    x, y = torch.cat([x, x[:1]]), torch.cat([y, y[:1] + 0.1])
+    model = gpyx.MultiOutputGP(x, y, basis="linear")
+    assert undetermined(model) == [2, 3]
+    assert model.predict(x[:3]).variance.isfinite().all()
+
+
 def test_it_is_the_stock_mll_for_other_means_and_adds_priors():
     kernel = matern(lengthscale_prior=gpytorch.priors.GammaPrior(2.0, 3.0))
     model = StockGP(*wave(40), kernel)

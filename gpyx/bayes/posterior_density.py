@@ -11,12 +11,11 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator
-from gpyx.bridge.means import find_basis_mean, orthonormalizer
+from gpyx.bridge.means import find_basis_mean, orthonormalizer, trend_sums
 from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.fitting.parameters import ParameterVector, constrained_value
 from gpyx.fitting.starting_values import residual_variance, start_kernel, start_parameter
 from gpyx.kernels.tree import output_indices
-from gpyx.linalg.operator import inv_gram_logdet
 from gpyx.models.base import ReadyModel
 
 LOG_SPREAD = 3.0
@@ -95,14 +94,9 @@ class PosteriorDensity(ParameterVector):
             # The second term's gradient omits the mode's movement. NUTS stays exact, as it weighs by values.
             mode = marginal.solve(y, offset, columns)
             return mode["log_likelihood"] + mode["beta_covariance"].logdet() / 2
-        residuals = y - offset
-        residuals = residuals - columns @ (columns.mT @ residuals).detach()
-        gram, logdet = inv_gram_logdet(
-            marginal.lazy_covariance_matrix, torch.column_stack([columns, residuals])
-        )
-        information, cross = gram[:-1, :-1], gram[:-1, -1]
-        quadratic = gram[-1, -1] - cross @ torch.linalg.solve(information, cross)
-        return -(quadratic + logdet + information.logdet()) / 2
+        _, sums = trend_sums(marginal.lazy_covariance_matrix, columns, y - offset)
+        quadratic, logdet = sums.inv_gram_logdet(sums.weights(prior=0.0))
+        return -(quadratic[0, 0] + logdet) / 2
 
     def _determined_by(self, value: Tensor) -> list[str]:
         """The parameters that `value` depends on, if it tells all of their entries."""

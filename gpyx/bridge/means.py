@@ -1,7 +1,7 @@
 """A linear trend whose coefficients are solved for instead of learned by gradient steps."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gpytorch.means import Mean
@@ -9,7 +9,9 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.guards.checks import require_choice, require_finite
+from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.operator import inv_gram_logdet
+from gpyx.linalg.triangular import identity_like
 
 _DEGREES = {"none": -1, "constant": 0, "linear": 1, "quadratic": 2}
 
@@ -41,6 +43,7 @@ class BasisMean(Mean):
         self.register_buffer("coefficients", torch.zeros(size))
         self.register_buffer("coefficient_covariance", torch.zeros(size, size))
         self._last_evaluation: tuple[Tensor, Tensor] | None = None
+        self._span: Span | None = None
 
     @property
     def beta(self) -> Tensor:
@@ -51,13 +54,19 @@ class BasisMean(Mean):
     def beta(self, value: Tensor) -> None:
         self.coefficients = torch.as_tensor(value, dtype=self.origin.dtype, device=self.origin.device).clone()
         self.coefficient_covariance = self.coefficients.diag_embed() * 0
-        self.origin = self.origin.new_zeros(1)
+        self.origin, self._span = self.origin.new_zeros(1), None
 
     @property
     def beta_covariance(self) -> Tensor:
-        """The covariance of the estimate of `beta` at the current hyperparameters, `(*batch, p, p)`."""
+        """The covariance of the estimate of `beta` at the current hyperparameters, `(*batch, p, p)`.
+
+        A coefficient whose column is zero, or a combination of the others, has an infinite variance.
+        """
         change = self._to_plain_columns()
-        return change @ self.coefficient_covariance @ change.mT
+        covariance = change @ self.coefficient_covariance @ change.mT
+        if self._span is None:
+            return covariance
+        return covariance.masked_fill(self._span.undetermined(change).diag_embed(), torch.inf)
 
     def columns(self, x: Tensor) -> Tensor:
         """The columns, `(*batch, n, p)`, that `coefficients` multiply."""
@@ -91,10 +100,14 @@ class BasisMean(Mean):
             The quadratic form of the new residuals, and the log-determinant; both `(*batch,)`.
         """
         columns, old_mean = self.latest_design(residuals.shape[-1])
-        quadratic, logdet, self.coefficients, self.coefficient_covariance = generalised_least_squares(
-            covariance, columns, residuals + old_mean
-        )
-        return quadratic, logdet
+        assert self._span is not None
+        change = self._span.to_orthonormal
+        ordinary, sums = trend_sums(covariance, columns.double() @ change, residuals + old_mean)
+        # The prior is flat. The columns that were dropped are zero, so any precision suits them.
+        weights = sums.weights(prior=~change.any(-2))
+        self.coefficients = (change @ (ordinary + weights.mean.detach())).squeeze(-1).to(residuals)
+        self.coefficient_covariance = (change @ weights.covariance.detach() @ change.mT).to(residuals)
+        return sums.inv_gram_logdet(weights)[0][..., 0, 0].to(residuals), sums.logdet
 
     def latest_design(self, num_rows: int) -> tuple[Tensor, Tensor]:
         """The columns and the result of the latest call. It moves the origin, so set `coefficients` next."""
@@ -105,6 +118,7 @@ class BasisMean(Mean):
             self.origin = (x.detach().amin(-2) + x.detach().amax(-2)) / 2
         columns = self.columns(x)
         require_finite(columns, "the basis columns")
+        self._span = Span.of(columns.detach())
         return columns, old_mean
 
     @property
@@ -128,55 +142,63 @@ class BasisMean(Mean):
         for name, buffer in self.named_buffers(recurse=False):
             if prefix + name in state_dict:
                 setattr(self, name, buffer.new_empty(state_dict[prefix + name].shape))
+        self._span = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_last_evaluation": None}
 
 
-def generalised_least_squares(
-    covariance: LinearOperator, columns: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Minimise `r @ inv(covariance) @ r` over `r = targets - columns @ beta`, with one pass of the operator.
+def trend_sums(covariance: LinearOperator, orthonormal: Tensor, targets: Tensor) -> tuple[Tensor, Sums]:
+    """Prepare generalised least squares on float64 columns `(*batch, n, p)`, with one pass of the operator.
 
-    Collinear columns give the fit of the reduced basis. Cost: the operator's for p + 1 columns, and O(n p^2).
+    Orthonormal columns, and targets less their ordinary fit, keep the sums free of cancellation.
 
     Returns:
-        The minimum and the log-determinant, both differentiable; beta and its covariance, both detached.
+        The coefficients of that fit, `(*batch, p, 1)`, and the `Sums` whose weights correct them.
     """
     require_finite(targets.unsqueeze(-1), "the targets", "Drop that row.")
-    # Orthonormal columns and least-squares residuals keep the Gram matrix free of cancellation.
-    to_orthonormal = orthonormalizer(columns.detach())
-    orthonormal = columns.double() @ to_orthonormal
     wide_targets = targets.double().unsqueeze(-1)
     ordinary = (orthonormal.mT @ wide_targets).detach()
     residuals = wide_targets - orthonormal @ ordinary
     stacked = torch.cat([orthonormal.expand(*residuals.shape[:-1], -1), residuals], -1)
     gram, logdet = inv_gram_logdet(covariance, stacked.to(targets.dtype))
+    return ordinary, Sums.from_gram(gram.double(), logdet)
 
-    gram = gram.double()
-    with torch.no_grad():
-        is_dropped = ~to_orthonormal.any(-2)
-        step_covariance = torch.linalg.inv(gram[..., :-1, :-1] + is_dropped.diag_embed())
-        step = step_covariance @ gram[..., :-1, -1:]
-    # The derivative by beta is zero at the minimum, so holding the step fixed loses no gradient.
-    combination = torch.cat([-step, torch.ones_like(gram[..., :1, :1])], -2)
-    minimum = (combination.mT @ gram @ combination)[..., 0, 0]
-    beta = (to_orthonormal @ (ordinary + step)).squeeze(-1)
-    beta_covariance = to_orthonormal @ step_covariance @ to_orthonormal.mT
-    return minimum.to(targets), logdet, beta.to(targets), beta_covariance.to(targets)
+
+class Span(NamedTuple):
+    """Which combinations of p columns the rows tell apart, whatever the columns' units. In float64."""
+
+    to_orthonormal: Tensor  # times it, each column is zero or of an orthonormal set
+    directions: Tensor  # (*batch, min(n, p), p): the combinations, or zeros, for columns of length one
+    lengths: Tensor  # (*batch, 1, p)
+
+    @staticmethod
+    def of(columns: Tensor) -> Span:
+        """For columns `(*batch, n, p)`. Cost: O(n p^2)."""
+        triangle = torch.linalg.qr(columns.double(), mode="r").R
+        lengths = torch.linalg.vector_norm(triangle, dim=-2, keepdim=True)
+        lengths = lengths.where(lengths > 0, 1.0)
+        _, singular_values, directions = torch.linalg.svd(triangle / lengths, full_matrices=False)
+        # A combination that is kept has at least a third of its digits.
+        is_kept = singular_values > torch.finfo(columns.dtype).eps ** (2 / 3)
+        change = (directions / lengths).mT * singular_values.reciprocal().where(is_kept, 0.0).unsqueeze(-2)
+        if is_kept.all() and directions.shape[-1] == directions.shape[-2]:
+            # Rotating back keeps orthogonal columns apart, such as those of outputs in different units.
+            change = change @ directions
+        return Span(change, directions * is_kept.unsqueeze(-1), lengths)
+
+    def undetermined(self, change: Tensor) -> Tensor:
+        """Which entries of `change @ coefficients` can move while the trend at every row stays put."""
+        rounding = torch.finfo(change.dtype).eps ** 0.5
+        idle = identity_like(self.directions) - self.directions.mT @ self.directions
+        idle = (idle.where(idle.abs() > rounding, 0.0) / self.lengths.mT).to(change)
+        return ((change @ idle).abs() > rounding * (change.abs() @ idle.abs())).any(-1)
 
 
 def orthonormalizer(columns: Tensor) -> Tensor:
     """A float64 matrix T such that each column of `columns @ T` is zero or of an orthonormal set."""
-    triangle = torch.linalg.qr(columns.double(), mode="r").R
-    norms = torch.linalg.vector_norm(triangle, dim=-2, keepdim=True)
-    norms = norms.where(norms > 0, 1.0)
-    _, singular_values, directions = torch.linalg.svd(triangle / norms, full_matrices=False)
-    is_kept = singular_values > torch.finfo(columns.dtype).eps ** (2 / 3)
-    change = (directions / norms).mT * singular_values.reciprocal().where(is_kept, 0.0).unsqueeze(-2)
-    # Rotating back keeps columns that were orthogonal apart, such as those of outputs in different units.
-    return change @ directions if is_kept.all() and directions.shape[-1] == directions.shape[-2] else change
+    return Span.of(columns).to_orthonormal
 
 
 def find_basis_mean(model: torch.nn.Module) -> BasisMean | None:

@@ -20,14 +20,18 @@ from gpyx.linalg.triangular import identity_like, inverse_by_halves, lower_inver
 
 EPSILON = torch.finfo(torch.float64).eps
 
+TINY = 1e-100
+"""Stands in for a zero that would be divided by. Its square and its inverse are still float64 numbers."""
+
 MAX_SIGNAL_TO_NOISE = 1e6
 """Above this ratio of a row's variances, the hand-written adjoint loses digits that autograd keeps."""
 
 MAX_PRECISION = 1e10
 """Beside a larger entry of V' inv(S) V, rounding would leave too few digits of the prior's identity."""
 
-MAX_JITTER = 1e-2
-"""A matrix whose diagonal must grow by this fraction is indefinite, and not merely rounded."""
+ROUNDING_PIVOT = 32  # in epsilons of its diagonal entry; a smaller pivot is noise, whatever its sign
+FIRST_JITTER = 512  # in epsilons; it grows tenfold from there
+MAX_JITTER = 1e-2  # a matrix that needs more is indefinite, and not merely rounded
 
 
 class Structure(Protocol):
@@ -51,6 +55,8 @@ class Diagonal(NamedTuple):
 
 class Weights:
     """The normal posterior of the weights, for k sets of targets. Cost: O(u^3).
+
+    Each part is computed when it is first read, and kept. If that is under `no_grad`, it has no gradient.
 
     Args:
         factor: `(*batch, u, u)`, the lower factor L of the precision M = prior + V' inv(S) V.
@@ -171,12 +177,11 @@ def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
     inflated = matrix
     while jitter.max() < MAX_JITTER:
         factor, info = torch.linalg.cholesky_ex(inflated)
-        # A pivot at the level of rounding is noise, whatever its sign.
         pivots = factor.diagonal(dim1=-2, dim2=-1).square()
-        failed = (info > 0) | ~(pivots > 32 * epsilon * sizes).all(-1)
+        failed = (info > 0) | ~(pivots > ROUNDING_PIVOT * epsilon * sizes).all(-1)
         if not failed.any():
             return factor, jitter
-        jitter = jitter.where(~failed, (10 * jitter).clamp_min(512 * epsilon))
+        jitter = jitter.where(~failed, (10 * jitter).clamp_min(FIRST_JITTER * epsilon))
         inflated = matrix + torch.diag_embed(jitter.unsqueeze(-1) * sizes)
     raise NumericalError(
         "The kernel matrix is not positive semi-definite, or holds NaN. Check its parameters."
@@ -221,7 +226,7 @@ class _GramLogdet(torch.autograd.Function):
     def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor]:
         whitened, factor, mean, residuals = ctx.saved_tensors
         by_targets, inverse = residuals @ (by_gram + by_gram.mT), lower_inverse(factor)
-        # Rows run along the last axis, which is how kernels lay a factor out.
+        # Kernels store a factor transposed, so its gradient is built in that layout, which spares a copy.
         by_whitened = (2 * by_logdet[..., None, None] * inverse.mT) @ (inverse @ whitened.mT)
         by_whitened -= (mean @ by_targets.mT).sum_to_size(by_whitened.shape)
         return by_whitened.mT, by_targets
@@ -232,8 +237,8 @@ def _squared_lengths(factor: Tensor) -> Tensor:
 
 
 def singular_root(covariance: Tensor) -> Tensor:
-    """A root of a singular covariance whose variances may differ by many orders of magnitude."""
-    spread = covariance.diagonal().sqrt().unsqueeze(-1)
-    spread = spread.where(spread > 0, 1.0)
-    eigenvalues, directions = torch.linalg.eigh(covariance / spread / spread.mT)
-    return spread * directions * eigenvalues.clamp_min(0).sqrt()
+    """Roots of singular covariances, `(*batch, p, p)`, whose variances may be in very different units."""
+    spread = covariance.diagonal(dim1=-2, dim2=-1).sqrt().unsqueeze(-1)
+    units = spread.where(spread > 0, 1.0)
+    eigenvalues, directions = torch.linalg.eigh(covariance / units / units.mT)
+    return spread * directions * eigenvalues.clamp_min(0).sqrt().unsqueeze(-2)

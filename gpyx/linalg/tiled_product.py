@@ -1,6 +1,8 @@
 """A one-thread float64 matrix product on AVX-512 or AVX2 registers, which can skip a triangle.
 
-Torch's MKL uses half the register width on AMD processors, and offers no triangular product through torch.
+No library serves as well; with either, FIC's step on an AMD processor is well over 15% slower. Torch offers
+no triangular product, and its MKL uses half the register width there. SciPy's BLAS has `dtrmm`, but `dsyrk`
+takes no weights of both signs, and its wrappers hold the GIL, so our threads would run one at a time.
 """
 
 from typing import Any
@@ -22,7 +24,8 @@ FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
 _HEIGHT = 6
 _LANES, _VECTORS = (8, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (4, 2)
 _WIDTH = _LANES * _VECTORS
-_PANELS = 32 // _WIDTH
+_PANELS = 32 // _WIDTH  # so 32 columns of the right factor are in the cache at a time
+_LINE = 64  # the bytes of a cache line, at which the scratch memory starts
 # An unsigned index spares the test for a negative one.
 _u = np.uint64
 
@@ -80,8 +83,8 @@ def multiply(left: np.ndarray, right: np.ndarray, result: np.ndarray, shape: int
     """
     depth = left.shape[1]
     num_rows, num_columns = result.shape
-    memory = np.zeros((_PANELS * depth + _HEIGHT) * _WIDTH + 8)
-    aligned = memory[(64 - np.int64(memory.ctypes.data) % 64) % 64 // 8 :]
+    memory = np.zeros((_PANELS * depth + _HEIGHT) * _WIDTH + _LINE // 8)
+    aligned = memory[(_LINE - np.int64(memory.ctypes.data) % _LINE) % _LINE // 8 :]
     tile, panels = aligned[: _HEIGHT * _WIDTH], aligned[_HEIGHT * _WIDTH :]
     for first in range(0, num_columns, _PANELS * _WIDTH):
         last = min(first + _PANELS * _WIDTH, num_columns)

@@ -14,6 +14,9 @@ MIN_COMPILED_MULTIPLICATIONS = 2**24
 MIN_HALF = 64
 """The fewest rows in the half of a triangle at which skipping its zeros repays the further calls."""
 
+CPU_BAND, GPU_BAND, MAX_BANDS = 64, 256, 16
+"""The least width of a band at which a product runs at full speed, and about how many bands are enough."""
+
 
 def identity_like(matrix: Tensor) -> Tensor:
     """The identity with as many rows as `matrix` has columns."""
@@ -85,8 +88,13 @@ def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def mirrored(total: Tensor) -> Tensor:
-    """The symmetric matrix that has the lower triangle of `total`."""
-    return total.tril() + total.tril(-1).mT
+    """Copy the lower triangle of `total` over the upper one, in place."""
+    # By bands this is several times faster than transposing the whole.
+    for band in _bands(total):
+        block = total[..., band, band]
+        total[..., band, band] = block.tril() + block.tril(-1).mT
+        total[..., : band.start, band] = total[..., band, : band.start].mT
+    return total
 
 
 def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
@@ -113,7 +121,7 @@ def _compiled(left: Tensor, right: Tensor, shape: str, result: Tensor | None = N
 
 def _bands(matrix: Tensor) -> list[slice]:
     size = matrix.shape[-2]
-    width = max(64 if matrix.device.type == "cpu" else 256, size // 128 * 8)
+    width = max(CPU_BAND if matrix.is_cpu else GPU_BAND, size // MAX_BANDS // 8 * 8)  # whole vectors of 8
     return [slice(start, start + width) for start in range(0, max(size, 1), width)]
 
 
