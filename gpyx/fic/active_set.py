@@ -19,6 +19,11 @@ ROWS_PER_POINT = 10
 """The rules look at a random subset of this many rows for each point, and of at least `MIN_ROWS`."""
 MIN_ROWS = 2000
 
+RIPPLE = 1e-6  # relative to the spread of the rows; far above rounding, and far below what matters
+KMEANS_ROUNDS = 10
+RESOLVED = 1e-10  # a smaller share of the kernel's variance is rounding error
+TIE = 1e-9  # scores that differ by a smaller share are equal
+
 
 @torch.no_grad()
 def select_active_set(
@@ -135,14 +140,14 @@ def _kmeans(x: Tensor, size: int, kernel: Kernel | None, seed: int) -> Tensor:
     else:
         coordinates = metric_coordinates(kernel, x)
     points = coordinates.cpu().numpy()
-    # A fixed ripple, far above rounding, breaks the ties of a grid alike in any units and on any threads.
-    points = points + 1e-6 * points.std(0).max() * np.random.default_rng(seed).normal(size=points.shape)
+    # A fixed perturbation breaks the ties of a grid alike in any units and on any threads.
+    points = points + RIPPLE * points.std(0).max() * np.random.default_rng(seed).normal(size=points.shape)
     with warnings.catch_warnings():
         # It warns if the metric sees fewer distinct rows than clusters; fewer points are then enough.
         warnings.simplefilter("ignore", ConvergenceWarning)
-        clusters = KMeans(size, init=points[:size], n_init=1, max_iter=10).fit(points)
-    # The two members of a pair are equally near its centre, so the centres are nudged as well.
-    centres = clusters.cluster_centers_ + 1e-6 * (points[:size] - clusters.cluster_centers_[::-1])
+        clusters = KMeans(size, init=points[:size], n_init=1, max_iter=KMEANS_ROUNDS).fit(points)
+    # A cluster of two rows has its centre halfway between them, so the centres are perturbed too.
+    centres = clusters.cluster_centers_ + RIPPLE * (points[:size] - clusters.cluster_centers_[::-1])
     nearest = pairwise_distances_argmin(centres, points)
     return torch.from_numpy(np.unique(nearest)).to(x.device)
 
@@ -163,7 +168,7 @@ class _GreedySearch:
         self.unexplained = self.variances.clone()
         self.features = self.variances.new_empty(size, len(x))
         if noise is not None:
-            self.noise = noise.maximum(1e-10 * self.variances.mean())
+            self.noise = noise.maximum(RESOLVED * self.variances.mean())
         if y is not None:
             self.corrections = torch.empty_like(self.features)
             self.solved_targets = y / self.noise
@@ -174,7 +179,7 @@ class _GreedySearch:
         chosen: list[int] = []
         while len(chosen) < self.size and self.unexplained.sum() > tolerance * self.variances.sum():
             # A row that the chosen ones explain to rounding would give a pivot of noise.
-            is_free &= (self.unexplained > 1e-10 * self.variances)[:num_distinct].cpu().numpy()
+            is_free &= (self.unexplained > RESOLVED * self.variances)[:num_distinct].cpu().numpy()
             if not is_free.any():
                 break
             free = np.flatnonzero(is_free)
@@ -215,4 +220,4 @@ class _GreedySearch:
 def _first_best(scores: Tensor) -> Tensor:
     """The first of the highest scores, so that rounding does not decide a tie."""
     highest = scores.max()
-    return (scores >= highest - 1e-9 * highest.abs()).int().argmax()
+    return (scores >= highest - TIE * highest.abs()).int().argmax()

@@ -76,7 +76,7 @@ class FICKernel(ApproximationKernel):
         return StreamedFICLinearOperator(x, noise, source=Source(self._prior(scale)))
 
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> FICPosterior:
-        # A detached posterior keeps its own parameters: its factors fit no others.
+        # The posterior's factors hold only for the present parameters, so it gets a copy that cannot change.
         owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
         prior = owner._prior(scale)
         return FICPosterior(prior, prior.statistics(x, noise, columns))

@@ -29,7 +29,7 @@ class FICPosterior:
         chunks, source = self.prior.chunks(x), Source(self.prior, self._shrinker)
         parts = [product(self.prior.cross(chunk)[0].mT, self._coefficients) for chunk in chunks]
         means = torch.cat(parts, -2).to(x.dtype)
-        # A graph holds the factor anyway, and few rows are not worth passing over twice.
+        # Streaming saves no memory if autograd keeps the factor anyway, or if there is only one chunk.
         if means.requires_grad or len(chunks) == 1:
             factor, diagonal = (part.to(x.dtype) for part in source.parts(x))
             return means, FICLinearOperator(factor, diagonal.expand(means.shape[:-1]))
@@ -56,7 +56,7 @@ class FICPredictionStrategy(PredictionStrategy):
         new = slice(self.num_train, None)
         x = full_output.lazy_covariance_matrix.evaluate_kernel().x1[..., new, :]
         require_finite(x, "the new inputs")
-        # The unexpanded mean lets all fantasies of the targets share one covariance.
+        # The noise takes the mean's batch shape, not the targets', so all fantasies share one covariance.
         noise = noise_variances(strategy.likelihood, full_output.mean, full_inputs)[..., new]
         residuals = (full_targets - full_output.mean)[..., new, None]
         old = self._posterior_for(x)

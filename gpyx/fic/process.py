@@ -16,12 +16,15 @@ from torch import Tensor
 from gpyx.fic.statistics import row_statistics
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import cross_covariance, cross_kernel, row_chunks
-from gpyx.linalg.low_rank import Sums, jittered_cholesky
+from gpyx.linalg.low_rank import TINY, Sums, jittered_cholesky
 from gpyx.linalg.triangular import lower_inverse, lower_product
 from gpyx.parallel.ranks import Ranks
 
 NOISE_FLOOR = 1e-12
 """The least noise, relative to the kernel's variance. Below it, the rounding of w would decide the result."""
+
+JITTER_MARGIN = 1e6
+"""Jitter in k(Z, Z) does not show in the results if the noise is this many times larger."""
 
 
 class Prior:
@@ -43,9 +46,8 @@ class Prior:
         self._factor, jitter = jittered_cholesky(matrix)
         self.whitener = lower_inverse(self._factor)
         variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(self.rank, 1)
-        self._floor = NOISE_FLOOR * variance + 1e-100
-        # Jitter shows in the results only beside noise that is nearly as small.
-        self._safe_noise = (1e6 * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
+        self._floor = NOISE_FLOOR * variance + TINY
+        self._safe_noise = (JITTER_MARGIN * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
 
     def statistics(self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None) -> Sums:
         """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2).

@@ -120,7 +120,7 @@ class _RowStatistics(torch.autograd.Function):
                 v, unexplained, precision = kept or _rows(block, whitener, noise[..., chunk], approximation)
                 y = columns[..., chunk, :]
 
-                # The derivatives by v and by y, each still times d.
+                # The derivatives by v and by y, but for a factor 1 / d that is applied below.
                 by_v = full_product(by_features, v)
                 if by_v.dim() == y.dim() == 2:
                     by_v.addmm_(by_mixed, y.mT)
@@ -129,7 +129,7 @@ class _RowStatistics(torch.autograd.Function):
                 by_y = (by_mixed.mT @ v).mT + y @ by_targets
                 by_columns[..., chunk, :] = by_y * precision.unsqueeze(-1)
 
-                # The sums are quadratic in (v, y), so Euler's identity gives the derivative by 1 / d.
+                # A row adds q(v, y) / d for a quadratic form q, and q is half of (v, y) times its gradient.
                 products = torch.mul(v, by_v, out=block.values) if by_v.shape == v.shape else v * by_v
                 by_precision = (products.sum(-2) + (y * by_y).sum(-1).sum_to_size(precision.shape)) / 2
                 if approximation == "variational":

@@ -19,6 +19,9 @@ from gpyx.rvm.search.problems import Observations, latent_values
 NUM_NODES = 512
 """Quasi-random points for the average of a softmax, which is then within about 0.01."""
 
+TAIL = 1e-9  # the nodes stay this far from the probabilities 0 and 1, whose quantiles are infinite
+JITTER = 1e-12  # relative to the largest variance
+
 
 @dataclass(frozen=True)
 class ClassPosterior:
@@ -49,7 +52,7 @@ class ClassPosterior:
             mean, variance = map(torch.cat, zip(*(self._latent(x[rows]) for rows in chunks), strict=True))
             return ClassPrediction.from_logits(mean.flatten().to(x), variance.flatten().to(x))
         uniform = SobolEngine(size, scramble=True, seed=0).draw(NUM_NODES // 2, dtype=torch.float64)
-        nodes = torch.special.ndtri(uniform.to(x.device).clamp(1e-9, 1 - 1e-9)).mT
+        nodes = torch.special.ndtri(uniform.to(x.device).clamp(TAIL, 1 - TAIL)).mT
         nodes = torch.cat([nodes, -nodes], 1)
         averages = [_average_softmax(*self._latent(x[rows]), nodes) for rows in chunks]
         return ClassPrediction(torch.cat(averages).to(x))
@@ -79,6 +82,6 @@ def class_posterior(kernel: RVMKernel, observations: Observations) -> ClassPoste
 
 def _average_softmax(mean: Tensor, covariance: Tensor, nodes: Tensor) -> Tensor:
     # A function without weights has no variance, so the covariance may be singular.
-    jitter = 1e-12 * (1 + covariance.amax((-2, -1), keepdim=True))
+    jitter = JITTER * (1 + covariance.amax((-2, -1), keepdim=True))
     factor = torch.linalg.cholesky_ex(covariance + jitter * identity_like(covariance)).L
     return (mean.unsqueeze(-1) + factor @ nodes).softmax(-2).mean(-1)

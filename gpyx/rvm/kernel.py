@@ -31,6 +31,9 @@ from gpyx.rvm.search.pruning import revise
 MAX_INITIAL_VECTORS = 512
 """With more centres than this, a fixed random subset starts active, so no step needs an n x n matrix."""
 
+MAX_RECONSIDERED = 256
+"""How many pruned columns, drawn afresh each time, may return when the kernel prunes."""
+
 
 class RVMKernel(ApproximationKernel):
     """k(x, x') = sum_i phi_i(x) phi_i(x') / alpha_i, where phi_i(x) = base_kernel(x, centers[i]).
@@ -223,7 +226,7 @@ class RVMKernel(ApproximationKernel):
         if not (self.prune_every and self.training and torch.is_grad_enabled() and log_alpha.requires_grad):
             return False
         previous, self._latest_log_alpha = self._latest_log_alpha, log_alpha.detach().clone()
-        # Without a column they have no gradient, and would wait for ever.
+        # With every column pruned the precisions cannot change, so then each loss counts as a step.
         if previous is None or (torch.equal(previous.to(log_alpha), log_alpha) and self.prior.active.any()):
             return False
         self._num_steps += 1
@@ -232,7 +235,9 @@ class RVMKernel(ApproximationKernel):
     @torch.no_grad()
     def _prune(self, x: Tensor, noise: Tensor, scale: Tensor, residuals: Tensor) -> None:
         index, pruned = self.prior.index, (~self.prior.active).nonzero()[:, 0]
-        numbers = torch.cat([index, pruned[shuffled(len(pruned), x.device, self._num_steps)[:256]]])
+        numbers = torch.cat(
+            [index, pruned[shuffled(len(pruned), x.device, self._num_steps)[:MAX_RECONSIDERED]]]
+        )
         problem = Observations(x, residuals.double(), noise.double()).problem(self.design(x, numbers))
         active = revise(problem, self.prior.variance[index] * scale)
         if active is not None:

@@ -1,7 +1,7 @@
 """How far new inputs lie from the training data, judged without the training rows.
 
 The model's own variance falls to zero far from the relevance vectors, where it knows least. The default
-variance adds this novelty times the squared error to expect of a prediction that rests on nothing.
+variance adds this novelty times the mean squared difference between the prediction and the training targets.
 """
 
 from math import inf
@@ -47,7 +47,7 @@ class Novelty:
         return -torch.expm1(-2 * beyond_box.maximum(beyond_reach))
 
     def _coordinates(self, x: Tensor) -> Tensor:
-        # The metric centres whatever it is given, so a fixed row goes along as the origin.
+        # `metric_coordinates` shifts each set of rows differently. Measuring from a fixed row undoes that.
         batch_shape = torch.broadcast_shapes(x.shape[:-2], self._origin.shape[:-2])
         rows = torch.cat([part.double().expand(*batch_shape, -1, -1) for part in (self._origin, x)], -2)
         coordinates = metric_coordinates(self._kernel, rows)

@@ -17,6 +17,9 @@ from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.search.reestimation import reestimate
 from gpyx.rvm.search.sequential import STATIONARY, Search
 
+SETTLED_NOISE = 1e-8  # the relative change of the noise at which re-estimation has converged
+BOUND_MARGIN = 1e-3  # relative; on a bound itself the raw parameter would be infinite
+
 
 @dataclass(frozen=True)
 class SolverResult:
@@ -121,7 +124,8 @@ class ReestimationSolver(_Solver):
         try:
             while num_steps < max_steps and not converged:
                 previous, active = active, reestimate(active, bounds)
-                converged = abs(active.noise / previous.noise - 1) < 1e-8 and active.is_settled(STATIONARY)
+                change = abs(active.noise / previous.noise - 1)
+                converged = change < SETTLED_NOISE and active.is_settled(STATIONARY)
                 num_steps += 1
         finally:
             self._write(kernel, numbers, active, scale)
@@ -143,7 +147,9 @@ def noise_bounds(likelihood: GaussianLikelihood) -> tuple[float, float]:
     if not likelihood.raw_noise.requires_grad:
         return (likelihood.noise.item(),) * 2
     constraint = likelihood.noise_covar.raw_noise_constraint
-    return constraint.lower_bound.item() * 1.001, constraint.upper_bound.item() * 0.999
+    return constraint.lower_bound.item() * (1 + BOUND_MARGIN), constraint.upper_bound.item() * (
+        1 - BOUND_MARGIN
+    )
 
 
 def set_noise(likelihood: Likelihood, noise: float) -> None:

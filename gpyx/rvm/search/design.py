@@ -18,6 +18,13 @@ from gpyx.parallel.ranks import current_ranks
 MAX_ENTRIES = 2**26
 """The default budget for a stored design or Gram matrix: 512 MiB, or 8,192 squared."""
 
+BLOCKS_IN_BUDGET = 4  # a block of rows takes one such part of the budget, to leave room for its products
+MIN_SYMMETRIC = 192  # with fewer columns a plain product is faster than one that skips a triangle
+
+# Once the active columns are a thirtieth of a few thousand candidates, a search will try so many that
+# the whole Gram matrix is cheaper than its rows one by one.
+CANDIDATES_PER_ACTIVE, MAX_EAGER_CANDIDATES = 30, 2500
+
 
 class Design:
     """Candidate columns over n rows: stored if they fit `max_entries`, else evaluated block by block.
@@ -65,12 +72,12 @@ class Design:
     def _sum_over_own_rows(self, term: Callable[[Tensor, slice], Tensor], index: Tensor | None) -> Tensor:
         if self.is_stored:
             return term(self._stored if index is None else self._stored.index_select(0, index), self._rows)
-        numbers, start, stop = (
-            self.numbers if index is None else self.numbers[index],
-            self._rows.start,
-            self._rows.stop,
+        numbers = self.numbers if index is None else self.numbers[index]
+        start, stop = self._rows.start, self._rows.stop
+        basis, size = (
+            self._select(numbers),
+            max(1, self.max_entries // BLOCKS_IN_BUDGET // max(1, len(numbers))),
         )
-        basis, size = self._select(numbers), max(1, self.max_entries // 4 // max(1, len(numbers)))
         first, *rest = (slice(row, min(row + size, stop)) for row in range(start, max(stop, start + 1), size))
         total = term(basis(self._x[first]), first)
         for rows in rest:
@@ -174,8 +181,8 @@ class Sums:
 
     def cross(self, index: Tensor) -> Tensor:
         """Rows of G, `(r, c)`. Cost: O(n c) for each row that the previous call did not ask for."""
-        # A search that has come this far will try a good part of a few thousand candidates.
-        if self._whole is None and self._may_be_whole and len(self.squares) < min(30 * len(index), 2500):
+        is_worthwhile = len(self.squares) < min(CANDIDATES_PER_ACTIVE * len(index), MAX_EAGER_CANDIDATES)
+        if self._whole is None and self._may_be_whole and is_worthwhile:
             self._whole = self._over_all(self.weighting.gram)
         if self._whole is not None:
             return self._whole.index_select(0, index)
@@ -199,13 +206,8 @@ class Sums:
 
 
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    if len(left) < 192 or left.requires_grad:
+    if len(left) < MIN_SYMMETRIC or left.requires_grad:
         return left @ right.mT
     total = left.new_zeros(len(left), len(left))
     add_symmetric_product(total, left, right)
-    # Mirroring by bands is several times faster than transposing the whole, and needs no second matrix.
-    for start in range(0, len(total), 128):
-        band = slice(start, start + 128)
-        total[band, band] = mirrored(total[band, band])
-        total[:start, band] = total[band, :start].mT
-    return total
+    return mirrored(total)

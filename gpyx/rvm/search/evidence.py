@@ -13,12 +13,15 @@ import torch
 from torch import Tensor
 
 from gpyx.linalg.indexing import principal_block
-from gpyx.linalg.low_rank import lower_inverse
-
-EPSILON = torch.finfo(torch.float64).eps
+from gpyx.linalg.low_rank import EPSILON, Weights
 
 MAX_SIGNAL = 1e12
 """The largest diagonal entry of B. Beyond it the identity, which is the prior, would be lost to rounding."""
+
+# Newton steps add a damping to the curvature, whose diagonal is one. It falls after a gain, else rises.
+FIRST_DAMPING, RETRY_DAMPING, MAX_DAMPING, FINAL_DAMPING = 0.3, 0.01, 1e3, 1e-4
+DAMPING_FALL, DAMPING_RISE = 4, 5
+STIFFNESS = 1e12  # a curvature so large that it holds a step where it is put
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,10 @@ class Targets:
         return replace(self, min_noise=noise, max_noise=noise)
 
 
-class ActiveSet:
+class ActiveSet(Weights):
     """The posterior and the evidence at given prior variances, in float64. Cost: O(r^3).
+
+    The inherited attributes describe the weights over `spread`, whose precision is B, for a noise of one.
 
     Args:
         index: `(r,)`, the columns' numbers among the candidates.
@@ -55,15 +60,15 @@ class ActiveSet:
         self.spread = self.ratio.sqrt()
         matrix = torch.outer(self.spread, self.spread).mul_(gram)
         matrix.diagonal().add_(1)
-        self.factor, info = torch.linalg.cholesky_ex(matrix)
-        self.whitened = torch.linalg.solve_triangular(
-            self.factor, (self.spread * projection).unsqueeze(-1), upper=False
-        )[:, 0]
-        sums = [self.whitened @ self.whitened, self.factor.diagonal().log().sum(), matrix.trace(), info]
-        explained, half_logdet, signal, failed = torch.stack(sums).tolist()
+        # Jitter would change the evidence, so a set that cannot be factored is marked as invalid instead.
+        factor, info = torch.linalg.cholesky_ex(matrix)
+        super().__init__(factor, (self.spread * projection).unsqueeze(-1))
+        self.whitened = self.explained[:, 0]
+        sums = [self.whitened @ self.whitened, self.logdet, matrix.trace(), info]
+        explained, logdet, signal, failed = torch.stack(sums).tolist()
         n, misfit = targets.num_rows, targets.square - explained
         self.noise = min(max(misfit / n, targets.min_noise), targets.max_noise)
-        value = targets.constant - (n * log(self.noise) + misfit / self.noise) / 2 - half_logdet
+        value = targets.constant - (n * log(self.noise) + misfit / self.noise + logdet) / 2
         self.is_valid, self._may_be_capped = not failed, signal > MAX_SIGNAL / 2
         self.log_evidence = value if self.is_valid else -inf
         self.rounding = 4 * EPSILON * (signal + abs(targets.square) / self.noise)
@@ -83,14 +88,9 @@ class ActiveSet:
         return self.standardised * self.spread
 
     @cached_property
-    def inverse_factor(self) -> Tensor:
-        """inv(L), for B = L L'."""
-        return _invert_lower(self.factor)
-
-    @cached_property
     def determination(self) -> Tensor:
         """I - inv(B). Its diagonal is MacKay's gamma: how far the data, and not the prior, fix a weight."""
-        matrix = _lower_square(self.inverse_factor).neg_()
+        matrix = self.covariance.neg_()
         matrix.diagonal().add_(1).clamp_min_(EPSILON)
         return matrix
 
@@ -128,6 +128,10 @@ class ActiveSet:
         """Whether no single column has `tolerance` nats left to gain."""
         return not len(self) or self.single_gains.max().item() < max(tolerance, self.rounding)
 
+    def beats(self, other: ActiveSet, margin: float = 0.0) -> bool:
+        """Whether its evidence is higher by more than `margin` nats."""
+        return self.log_evidence > other.log_evidence + margin
+
     def with_ratio(self, ratio: Tensor, targets: Targets | None = None) -> ActiveSet:
         """The same columns at other variances, less those whose variance is not positive."""
         kept, targets = (ratio > 0).nonzero()[:, 0], targets or self.targets
@@ -142,22 +146,20 @@ def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> ActiveS
 
     These are damped Newton steps, at O(r^3) each. The result has a higher evidence, or is `active` itself.
     """
-    damping = 0.3
+    damping = FIRST_DAMPING
     for _ in range(max_steps):
         if active.is_settled(tolerance):
             return active
         curvature = _curvature(active)
-        while damping < 1e3:
+        while damping < MAX_DAMPING:
             ratio = _newton_step(active, curvature, damping)
-            if ratio is not None:
-                trial = active.with_ratio(ratio)
-                if trial.log_evidence > active.log_evidence:
-                    damping /= 4
-                    break
-            damping = max(5 * damping, 0.01)
+            if ratio is not None and (trial := active.with_ratio(ratio)).beats(active):
+                damping /= DAMPING_FALL
+                break
+            damping = max(DAMPING_RISE * damping, RETRY_DAMPING)
         else:
             trial, damping = active.with_ratio(_best_single_step(active)), 1.0
-            if trial.log_evidence <= active.log_evidence:
+            if not trial.beats(active):
                 # In exact arithmetic that step cannot fail, so only rounding is left.
                 return active
         active = trial
@@ -165,12 +167,12 @@ def refine(active: ActiveSet, tolerance: float, max_steps: int = 100) -> ActiveS
 
 
 def finish(active: ActiveSet, tolerance: float) -> ActiveSet:
-    """One more step where `refine` was stopped by the evidence's rounding. The gradient judges it instead."""
+    """One more step, for when gains are too small for the evidence to show. It must shrink the gradient."""
     if not len(active) or (gain := active.single_gains.max().item()) < tolerance:
         return active
-    ratio = _newton_step(active, _curvature(active), 1e-4)
+    ratio = _newton_step(active, _curvature(active), FINAL_DAMPING)
     trial = active if ratio is None else active.with_ratio(ratio)
-    is_level = len(trial) == len(active) and trial.log_evidence > active.log_evidence - active.rounding
+    is_level = len(trial) == len(active) and trial.beats(active, -active.rounding)
     return trial if is_level and trial.single_gains.max().item() < gain else active
 
 
@@ -195,10 +197,10 @@ def _newton_step(active: ActiveSet, curvature: Tensor, damping: float) -> Tensor
     if step is None:
         return None
     if step.min().item() <= -1:
-        # A stiff spring holds these at zero variance while the others adjust.
+        # These variances would turn negative. Solve again with them held at zero, so the others adjust.
         crossed = step <= -1
-        diagonal.masked_fill_(crossed, 1e12)
-        step = _solve(matrix, torch.where(crossed, -1e12 * gamma, slope), gamma)
+        diagonal.masked_fill_(crossed, STIFFNESS)
+        step = _solve(matrix, torch.where(crossed, -STIFFNESS * gamma, slope), gamma)
         if step is None:
             return None
         step.masked_fill_(crossed, -1.0)
@@ -214,26 +216,3 @@ def _best_single_step(active: ActiveSet) -> Tensor:
     growth = 1 + active.excess / active.gamma
     is_best = torch.arange(len(active), device=growth.device) == active.single_gains.argmax()
     return torch.where(is_best, active.ratio * growth, active.ratio)
-
-
-def _invert_lower(factor: Tensor) -> Tensor:
-    """By halves, which skips the zeros that a solve against the identity would work through."""
-    half = len(factor) // 2
-    if half < 64:
-        return lower_inverse(factor)
-    first, last = _invert_lower(factor[:half, :half]), _invert_lower(factor[half:, half:])
-    result = torch.block_diag(first, last)
-    result[half:, :half] = (last @ factor[half:, :half] @ first).neg_()
-    return result
-
-
-def _lower_square(lower: Tensor) -> Tensor:
-    """`lower.mT @ lower`, by halves, which skips the zeros."""
-    half = len(lower) // 2
-    if half < 64:
-        return lower.mT @ lower
-    result = torch.block_diag(_lower_square(lower[:half, :half]), _lower_square(lower[half:, half:]))
-    bottom = lower[half:].mT @ lower[half:, :half]
-    result[:, :half] += bottom
-    result[:half, half:] = bottom[half:].mT
-    return result

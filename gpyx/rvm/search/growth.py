@@ -1,4 +1,8 @@
-"""Chooses the columns to add or drop, many at a time, by Tipping and Faul's sparsity and quality."""
+"""Chooses the columns to add or drop, many at a time, by Tipping and Faul's sparsity and quality.
+
+With C the covariance of the targets t under the active columns, a candidate phi has the sparsity
+s = phi' inv(C) phi and the quality q = phi' inv(C) t. It raises the evidence if its pull q^2 / s exceeds 1.
+"""
 
 from math import sqrt
 
@@ -7,9 +11,15 @@ import torch
 from torch import Tensor
 
 from gpyx.linalg.indexing import principal_block, take_columns
+from gpyx.linalg.low_rank import TINY
 from gpyx.linalg.triangular import lower_product
 from gpyx.rvm.search.design import Sums
 from gpyx.rvm.search.evidence import MAX_SIGNAL, ActiveSet
+
+HOPEFUL = 0.7  # a column below this share of the needed pull rarely reaches it after others have entered
+FLAT = 1e4  # the prior variance of a forced column, over the variance that the data leave its weight
+MIN_SPARSITY = 10 / MAX_SIGNAL  # below this share of a column's square, its sparsity is rounding error
+MIN_TRIANGULAR = 160  # up to so many active columns, a plain product is faster than a triangular one
 
 
 class Shortlist:
@@ -19,7 +29,7 @@ class Shortlist:
     and leave many times without a look at the rows.
 
     Attributes:
-        best_pull: The largest q^2 / s of any inactive candidate. Above 1 it would raise the evidence.
+        best_pull: The largest pull of any inactive candidate.
 
     Args:
         size: The number of inactive candidates to list.
@@ -29,7 +39,7 @@ class Shortlist:
     def __init__(self, sums: Sums, active: ActiveSet, size: int, barred: Tensor | None = None) -> None:
         cross = sums.cross(active.index)
         _, sparsity, quality = _factors(active, cross, sums.squares, sums.projections)
-        pull = (quality.square_() / sparsity).masked_fill_(sparsity <= _floor(sums.squares), 0.0)
+        pull = (quality.square_() / sparsity).masked_fill_(sparsity <= MIN_SPARSITY * sums.squares, 0.0)
         pull.index_fill_(0, active.index if barred is None else torch.cat([active.index, barred]), 0.0)
         pull, others = pull.topk(min(size, len(pull)))
         self.best_pull = pull[0].item()
@@ -60,8 +70,7 @@ class Shortlist:
             return None
         cross, squares = take_columns(self._gram.index_select(0, listed), others), squares[others]
         explained, sparsity, quality = _factors(active, cross, squares, self._projections[others])
-        # A column that is far from gaining now will rarely gain after a few others have entered.
-        hopeful = (quality.square() > 0.7 * threshold * sparsity).nonzero()[:, 0]
+        hopeful = (quality.square() > HOPEFUL * threshold * sparsity).nonzero()[:, 0]
         if not len(hopeful):
             return None
         others, explained = others[hopeful], take_columns(explained, hopeful)
@@ -80,12 +89,12 @@ def shrink(active: ActiveSet, size: int) -> ActiveSet:
     count = len(active) - size
     if count <= 0:
         return active
-    covariance = (active.inverse_factor.mT @ active.inverse_factor).cpu().numpy()
+    covariance = active.covariance.cpu().numpy()
     mean = active.standardised.cpu().numpy() / sqrt(active.noise)
     variance, updates = covariance.diagonal().copy(), np.empty((count, len(active)))
     is_kept = np.ones(len(active), dtype=bool)
     for step in range(count):
-        variance = variance.clip(1e-300)
+        variance = variance.clip(TINY)
         worst = np.where(is_kept, mean**2 / variance + np.log(variance), np.inf).argmin()
         deviation = sqrt(variance[worst])
         updates[step] = (covariance[worst] - updates[:step, worst] @ updates[:step]) / deviation
@@ -100,15 +109,10 @@ def pull_for(gain: float) -> float:
     return 1 + 2 * sqrt(gain) + 1.45 * gain
 
 
-def _floor(squares: Tensor) -> Tensor:
-    """A sparsity below this is rounding error."""
-    return squares * (10 / MAX_SIGNAL)
-
-
 def _factors(active: ActiveSet, cross: Tensor, squares: Tensor, projections: Tensor) -> tuple[Tensor, ...]:
     """For each candidate: inv(L) sqrt(ratio) Phi' W phi, its sparsity s, and its quality q."""
     root = active.inverse_factor * active.spread
-    explained = lower_product(root, cross) if len(root) > 160 else root @ cross
+    explained = lower_product(root, cross) if len(root) > MIN_TRIANGULAR else root @ cross
     quality = (projections - active.whitened @ explained).div_(sqrt(active.noise))
     return explained, squares - explained.square().sum(0), quality
 
@@ -120,7 +124,7 @@ def _choose(
 
     The steps are tiny and sequential, so they run in NumPy whatever the device.
     """
-    conditional, quality, floor = (part.cpu().numpy() for part in (gram, qualities, _floor(squares)))
+    conditional, quality, floor = (part.cpu().numpy() for part in (gram, qualities, MIN_SPARSITY * squares))
     sparsity, updates = conditional.diagonal().copy(), np.empty((count, len(quality)))
     picks, ratios = [], []
     for step in range(count):
@@ -130,7 +134,7 @@ def _choose(
         pull, own = pulls.item(best), sparsity.item(best)
         if pull <= threshold:
             break
-        ratio = (pull - 1 if threshold else 1e4) / own
+        ratio = (pull - 1 if threshold else FLAT) / own
         scale = 1 / sqrt(1 / ratio + own)
         update = np.multiply(
             conditional[best] - updates[:step, best].dot(updates[:step]), scale, updates[step]

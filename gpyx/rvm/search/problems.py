@@ -4,15 +4,23 @@ Classification is Gaussian only near the mode of the weights, so its problem mov
 """
 
 from dataclasses import dataclass, replace
-from math import inf, log, pi
+from math import inf, log, pi, sqrt
 
 import torch
 from torch import Tensor
 
+from gpyx.linalg.low_rank import TINY
 from gpyx.observations.families import Bernoulli
+from gpyx.observations.newton import iterate
 from gpyx.parallel.ranks import current_ranks
 from gpyx.rvm.search.design import Design, Sums, Weighting
 from gpyx.rvm.search.evidence import ActiveSet, Targets
+
+MODE_TOLERANCE = 1e-9
+"""The nats that a further Newton step may promise at the mode."""
+
+MIN_RELATIVE_NOISE = 1e-11
+"""Below this share of the targets' mean square, a misfit that is computed from sums is rounding error."""
 
 
 class Problem:
@@ -74,27 +82,24 @@ class Classification(Problem):
     def at(self, index: Tensor, ratio: Tensor, start: Tensor | None = None) -> ActiveSet:
         """Move to the mode by Newton's method, from the weights `start` or from zero."""
         block = self.design.columns(index // len(self.labels))
+        active: ActiveSet
 
-        def evaluate(weights: Tensor) -> tuple[float, Tensor, Tensor]:
+        def objective(weights: Tensor) -> float:
             latent = latent_values(block, index, weights, len(self.labels))
-            value = _log_likelihood(self.labels, latent) - (weights.square() / ratio).sum() / 2
-            return value.item(), weights, latent
+            return (_log_likelihood(self.labels, latent) - (weights.square() / ratio).sum() / 2).item()
 
-        starts = [torch.zeros_like(ratio)] + ([] if start is None else [start])
-        value, weights, latent = max(map(evaluate, starts), key=lambda point: point[0])
-        for _ in range(100):
+        def newton_step(weights: Tensor) -> tuple[Tensor, float]:
+            nonlocal active
+            latent = latent_values(block, index, weights, len(self.labels))
             self.weighting, self.targets = _laplace_likelihood(self.labels, latent)
             sums = self.weighting.gram(block, index), self.weighting.projection(block, index)
             active = ActiveSet(index, ratio, *sums, self.targets)
             step = active.weights - weights
-            expected = (step @ (active.gram @ step + step / ratio)).item() / 2
-            if not expected > max(1e-9, active.rounding):
-                break
-            trials = (evaluate(weights + step / 2**halvings) for halvings in range(20))
-            better = next((trial for trial in trials if trial[0] > value), None)
-            if better is None:
-                break
-            value, weights, latent = better
+            gain = (step @ (active.gram @ step + step / ratio)).item() / 2
+            return step, sqrt(gain) if gain > max(MODE_TOLERANCE, active.rounding) else 0.0
+
+        zero = torch.zeros_like(ratio)
+        iterate(newton_step, zero if start is None else max(zero, start, key=objective), objective)
         self._sums = None
         return active
 
@@ -150,7 +155,7 @@ class Observations:
 
 def least_noise(columns: Tensor) -> Tensor:
     """The least noise variance, `(*batch, 1)`, that sums resolve for the first of `(*batch, n, k)`."""
-    return 1e-11 * columns[..., 0].detach().square().mean(-1, keepdim=True) + 1e-100
+    return MIN_RELATIVE_NOISE * columns[..., 0].detach().square().mean(-1, keepdim=True) + TINY
 
 
 def latent_values(block: Tensor, index: Tensor, weights: Tensor, num_functions: int) -> Tensor:

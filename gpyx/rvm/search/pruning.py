@@ -13,7 +13,10 @@ from gpyx.rvm.search.problems import Problem
 from gpyx.rvm.search.reestimation import residual_noise
 
 MIN_GAIN_TO_RETURN = 2.0
-"""In nats. It is high because the precisions lag behind their optimum, which flatters every newcomer."""
+"""In nats. It is high because the optimiser's precisions lag, which makes any new column look better."""
+
+MIN_NOISE_SHARE = 0.01  # of the optimiser's noise: the least at which columns are judged
+NUM_LISTED, MAX_RETURNING = 64, 8  # pruned columns that are looked at closely, and restored, in one revision
 
 
 def revise(problem: Problem, variances: Tensor) -> ActiveSet | None:
@@ -29,19 +32,21 @@ def revise(problem: Problem, variances: Tensor) -> ActiveSet | None:
     active = problem.at(torch.arange(len(variances), device=variances.device), variances)
     if active.is_valid:
         # While the optimiser's noise is still too high, it would make needed columns look useless.
-        noise = min(max(residual_noise(active), 0.01), 1.0)
+        noise = min(max(residual_noise(active), MIN_NOISE_SHARE), 1.0)
         active = active.with_ratio(variances / noise, active.targets.with_noise(noise))
     if not active.is_valid:
         return None
     gamma = active.gamma
     unwanted = (active.excess < -gamma).nonzero()[:, 0]
     weakest = unwanted[gamma[unwanted].argsort()][: 1 + len(active) // 4]
-    # Each is judged with all the others present, so together they can be too many.
+    # Each was judged with the others present, so deleting all at once can lose evidence. Then try half.
     while len(weakest):
         trial = active.with_ratio(active.ratio.index_fill(0, weakest, 0.0))
         if trial.log_evidence >= active.log_evidence:
             active = trial
             break
         weakest = weakest[: len(weakest) // 2]
-    grown = Shortlist(problem.sums, active, 64).grow(active, 8, pull_for(MIN_GAIN_TO_RETURN))
-    return grown if grown is not None and grown.log_evidence > active.log_evidence else active
+    grown = Shortlist(problem.sums, active, NUM_LISTED).grow(
+        active, MAX_RETURNING, pull_for(MIN_GAIN_TO_RETURN)
+    )
+    return grown if grown is not None and grown.beats(active) else active

@@ -5,6 +5,8 @@ from gpyx.rvm.search.evidence import ActiveSet
 MIN_GAMMA = 1e-5
 """A column that the data determine less than this is pruned, once the evidence is higher without it."""
 
+MIN_FREEDOM = 1e-6  # keeps the noise finite when the weights use up all the degrees of freedom
+
 
 def reestimate(active: ActiveSet, noise_bounds: tuple[float, float]) -> ActiveSet:
     """Update every precision and the noise once, from a set whose noise is fixed. Cost: O(r^3)."""
@@ -23,4 +25,4 @@ def residual_noise(active: ActiveSet) -> float:
     """The squared residuals over the degrees of freedom that the weights leave."""
     targets, weights = active.targets, active.weights
     misfit = targets.square + (weights @ (active.gram @ weights - 2 * active.projection)).item()
-    return misfit / max(targets.num_rows - active.determination.trace().item(), 1e-6)
+    return misfit / max(targets.num_rows - active.determination.trace().item(), MIN_FREEDOM)

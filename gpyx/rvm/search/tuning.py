@@ -8,8 +8,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from gpyx.linalg.low_rank import TINY
 from gpyx.rvm.search.evidence import ActiveSet, refine
 from gpyx.rvm.search.problems import Problem
+
+PROFILE_TOLERANCE, PROFILE_STEPS = 0.003, 10  # in nats and Newton steps, for the precisions in each call
+SIGNAL_GRID = -3, 11, 400  # `logspace` of the signal-to-noise ratios to try, along the strongest direction
 
 
 class ProfiledEvidence:
@@ -32,8 +36,8 @@ class ProfiledEvidence:
         values = sums.detach()
         active = ActiveSet(index, self.best.ratio[order], values[:-1], values[-1], self.best.targets)
         if active.is_valid:
-            active = refine(active, 0.003, 10)
-        if active.log_evidence > self.best.log_evidence:
+            active = refine(active, PROFILE_TOLERANCE, PROFILE_STEPS)
+        if active.beats(self.best):
             self.best = active
         kept = torch.searchsorted(index, active.index)
         return _with_gradient(active, sums[kept][:, kept], sums[-1, kept])
@@ -50,7 +54,7 @@ def shared_evidence(problem: Problem, columns: Tensor, index: Tensor) -> Tensor:
         return sums.sum()
     eigenvalues, directions = torch.linalg.eigh(gram)
     eigenvalues = eigenvalues.clamp_min(0)
-    ratios = torch.logspace(-3, 11, 400, dtype=gram.dtype, device=gram.device) / (eigenvalues[-1] + 1e-100)
+    ratios = torch.logspace(*SIGNAL_GRID, dtype=gram.dtype, device=gram.device) / (eigenvalues[-1] + TINY)
     growth = 1 + torch.outer(ratios, eigenvalues)
     misfit = targets.square - ratios * (growth.reciprocal() @ (projection @ directions).square())
     noise = (misfit / targets.num_rows).clamp(targets.min_noise, targets.max_noise)

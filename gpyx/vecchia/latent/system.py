@@ -21,6 +21,10 @@ class LatentPrior:
         self._nugget: Tensor | None = None
         self._fixed: Tensor | None = None
 
+    @property
+    def depends_on_noise(self) -> bool:
+        return self.plan.has_observations
+
     def given_noise(self, noise: Tensor) -> LatentSystem:
         noise = noise.double()
         noise = noise.clamp_min(1e-12 * noise.detach().median() + 1e-150)
