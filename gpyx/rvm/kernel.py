@@ -54,6 +54,7 @@ class RVMKernel(ApproximationKernel):
     """
 
     defining_options = ("bias",)
+    is_tied_to_data = True
     centers: Tensor
 
     def __init__(
