@@ -53,7 +53,6 @@ class TrainingData:
     y: Tensor  # (n,), in the dtype and on the device of x
     is_kept: Tensor  # one boolean for each row that the caller passed
     schema: Schema
-    feature_names: list[Any] | None
 
     def per_row(self, values: Any, name: str) -> Tensor:
         """Convert one number for each of the caller's rows, and keep those of the kept rows."""
@@ -80,7 +79,7 @@ def training_data(x: Any, y: Any) -> TrainingData:
     if not is_kept.all():
         message = f"Left out {int((~is_kept).sum())} of {len(is_kept)} rows, whose target is NaN."
         warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
-    return TrainingData(inputs.detach()[is_kept], targets[is_kept].to(inputs), is_kept, schema, schema.names)
+    return TrainingData(inputs.detach()[is_kept], targets[is_kept].to(inputs), is_kept, schema)
 
 
 def new_inputs(x: Any, train_x: Tensor, schema: Schema | None) -> Tensor:
@@ -88,8 +87,6 @@ def new_inputs(x: Any, train_x: Tensor, schema: Schema | None) -> Tensor:
 
     Each column must be of the kind that it was in `schema`. A tensor cannot hold dates, so it gives days.
     """
-    if isinstance(schema, list):
-        schema = Schema(schema, [Kind.NUMBERS] * len(schema))
     if schema and schema.names and hasattr(x, "columns") and list(x.columns) != schema.names:
         if missing := [name for name in schema.names if name not in x.columns]:
             raise ValueError(f"x lacks the columns {missing}, which the model was built with.")
@@ -117,10 +114,6 @@ def read_inputs(x: Any) -> Table:
     inputs = inputs if inputs.dim() == 2 else inputs.reshape(-1, 1)
     require_finite(inputs, "x", columns=schema.names)
     return Table(inputs, schema)
-
-
-def as_inputs(x: Any) -> Tensor:
-    return read_inputs(x)[0]
 
 
 def as_vector(values: Any, name: str, length: int) -> Tensor:

@@ -1,22 +1,20 @@
 """scikit-learn estimators over the ready-made models. A fitted one holds its model as `model_`."""
 
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from gpyx.data import as_inputs
+from gpyx.data import Table, as_vector, new_inputs, read_table, unmasked
 from gpyx.fitting.fit import fit
 from gpyx.models.base import ReadyModel
 from gpyx.models.fic_gp import FICGP
@@ -28,9 +26,6 @@ __all__ = ["FICRegressor", "RVMClassifier", "RVMRegressor", "VecchiaClassifier",
 ROWS_PER_PREDICTION = 100_000
 """Longer inputs are predicted in parts, which bounds the memory."""
 
-# The models refuse inputs that are not finite, and name the row.
-_validated = partial(validate_data, dtype=np.float64, ensure_all_finite=False)
-
 
 class _Estimator(BaseEstimator):
     """Its parameters are arguments of `_model`, apart from `options`, which holds any further ones."""
@@ -38,7 +33,23 @@ class _Estimator(BaseEstimator):
     _model: ClassVar[Callable[..., ReadyModel]]
     _predict_options: ClassVar[dict[str, Any]] = {}
 
-    def _fit(self, x: np.ndarray, y: np.ndarray, **fixed: Any) -> Self:
+    def _read(self, X: Any, *, reset: bool) -> Table:
+        """Convert as the models do, then check the shape and the names as scikit-learn does."""
+        values, schema = read_table(X, "X")
+        # The models refuse inputs that are not finite, and name the row and the column.
+        array = check_array(
+            values.numpy(force=True), dtype=np.float64, ensure_all_finite=False, estimator=self
+        )
+        validate_data(self, X, reset=reset, skip_check_array=True)
+        names = list(getattr(self, "feature_names_in_", [])) or None
+        return Table(torch.from_numpy(array), replace(schema, names=names))
+
+    def _training_data(self, X: Any, y: Any, *, y_numeric: bool) -> tuple[Table, np.ndarray]:
+        x = self._read(X, reset=True)
+        _, y = check_X_y(x.values, unmasked(y), ensure_all_finite=False, y_numeric=y_numeric, estimator=self)
+        return x, y
+
+    def _fit(self, x: Table, y: np.ndarray, **fixed: Any) -> Self:
         # Fitting changes a kernel in place, and an estimator's parameters must stay as they were given.
         arguments = deepcopy(self.get_params(deep=False))
         options = arguments.pop("options") or {}
@@ -49,21 +60,19 @@ class _Estimator(BaseEstimator):
         if is_bare and self._model is not RVM:
             arguments["kernel"] = ScaleKernel(kernel)
         model = type(self)._model(x, y, **arguments, **options, **fixed)
-        model.feature_names = list(getattr(self, "feature_names_in_", [])) or None
         result = fit(model, progress=False)
-        if not result.converged:
-            message = f"The fit stopped after {result.num_steps} steps without converging."
-            warnings.warn(message, ConvergenceWarning, stacklevel=3)
         self.model_, self.log_marginal_likelihood_value_ = model, result.log_likelihood
         return self
 
-    def _predicted(self, x: Any, *fields: str, **options: Any) -> list[np.ndarray]:
+    def _predicted(self, X: Any, *fields: str, **options: Any) -> list[np.ndarray]:
         """These attributes of the prediction, in which no row depends on the others."""
         check_is_fitted(self)
-        x, parts = as_inputs(_validated(self, x, reset=False)), []
+        x, parts = new_inputs(self._read(X, reset=False), self.model_.train_inputs[0], self.model_.schema), []
+        per_row = {name: as_vector(value, name, len(x)) for name, value in options.items() if np.ndim(value)}
         for start in range(0, len(x), ROWS_PER_PREDICTION):
-            rows = x[start : start + ROWS_PER_PREDICTION]
-            prediction = self.model_.predict(rows, **self._predict_options, **options)
+            rows = slice(start, start + ROWS_PER_PREDICTION)
+            given = options | {name: values[rows] for name, values in per_row.items()}
+            prediction = self.model_.predict(x[rows], **self._predict_options, **given)
             parts.append([getattr(prediction, field) for field in fields])
         return [torch.cat(column).numpy(force=True) for column in zip(*parts, strict=True)]
 
@@ -71,26 +80,28 @@ class _Estimator(BaseEstimator):
 class _Regressor(RegressorMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling."""
-        return self._fit(*_validated(self, X, y, y_numeric=True))
+        return self._fit(*self._training_data(X, y, y_numeric=True))
 
-    def predict(self, X: Any, return_std: bool = False, *, noise: bool | float = True) -> Any:
+    def predict(self, X: Any, return_std: bool = False, *, noise: Any = True, exposure: Any = None) -> Any:
         """The means, `(t,)`, and with `return_std` the standard deviations too.
 
         Args:
-            noise: True for those of new observations, False for the latent function's, or a noise variance.
+            noise: True for those of new observations, False for the latent function's, or noise variances.
+            exposure: For counts: a number, or one for each row.
         """
+        check_is_fitted(self)
+        options = {} if exposure is None else {"exposure": exposure}
         if not return_std:
-            check_is_fitted(self)
             # Gaussian noise leaves the mean alone and may be unknown; any other family has a link.
-            return self._predicted(X, "mean", noise=hasattr(self.model_.likelihood, "family"))[0]
-        mean, variance = self._predicted(X, "mean", "variance", noise=noise)
+            return self._predicted(X, "mean", noise=not self.model_.observations.is_gaussian, **options)[0]
+        mean, variance = self._predicted(X, "mean", "variance", noise=noise, **options)
         return mean, np.sqrt(variance)
 
 
 class _Classifier(ClassifierMixin, _Estimator):
     def fit(self, X: Any, y: Any) -> Self:
         """Fit to `X`, `(n, d)`, and labels `y`, `(n,)`."""
-        x, y = _validated(self, X, y)
+        x, y = self._training_data(X, y, y_numeric=False)
         check_classification_targets(y)
         encoder = LabelEncoder().fit(y)
         count = len(encoder.classes_)

@@ -15,7 +15,7 @@ import gpyx.plot
 from gpyx.observations.families import Poisson
 from gpyx.results.response import ClassPrediction, ResponsePrediction
 from gpyx.results.student import StudentPrediction
-from tests.support import StockGP, assert_near, wave
+from tests.support import StockGP, assert_each_near, assert_near, wave
 
 X, Y = wave(120)
 FRAME = pd.DataFrame(X.numpy(), columns=["east", "cost in $_$"])
@@ -59,6 +59,16 @@ def test_a_summary_lists_the_fit_and_leaves_it_alone(model):
     assert table.value.notna().all() and "lengthscale[east]" in table.index
     assert (table.standard_error.dropna() >= 0).all() and table.standard_error.notna().any()
     assert len(str(summary).splitlines()) == len(summary) + 2
+
+
+def test_every_model_gives_the_same_kind_of_prediction(model):
+    prediction = model.predict(X[:6])
+    y, (lower, upper) = prediction.sample()[0], prediction.interval(0.9)
+    assert isinstance(prediction, gpyx.Prediction) and (lower <= upper).all()
+    for result in prediction.variance, lower, prediction.log_density(y), prediction.crps(y), y:
+        assert result.shape == prediction.mean.shape and result.isfinite().all()
+    assert np.isfinite(list(gpyx.scores(prediction, y).values())).all()
+    assert model.predict(X[:0]).interval()[0].shape == (0, *prediction.mean.shape[1:])
 
 
 def test_a_summary_is_in_the_units_of_the_data():
@@ -134,10 +144,44 @@ def test_maps_put_each_prediction_in_its_place(model):
     grid = torch.cartesian_prod(torch.linspace(0, 1, 3), torch.linspace(0.2, 0.6, 3))
     prediction = model.predict(grid, **options)
     assert left.collections[0].get_array()[0, 2] == pytest.approx(prediction.mean[6].item(), abs=0.02)
-    assert right.collections[0].get_array()[2, 0] == pytest.approx(
-        prediction.variance[2].sqrt().item(), abs=0.02
+    spread = (
+        prediction.latent.sample(20_000).sigmoid().var(0) if prediction.is_binary else prediction.variance
     )
+    assert right.collections[0].get_array()[2, 0] == pytest.approx(spread[2].sqrt().item(), abs=0.02)
     assert left.get_ylabel() == "cost in $_$"
+
+
+@pytest.mark.parametrize("kind", [gpyx.VecchiaGP, gpyx.RVM])
+def test_a_map_shows_that_a_probability_of_one_half_is_well_known(kind):
+    x, labels = wave(400)[0], torch.arange(400) % 2
+    left, right = gpyx.plot.maps(fitted(kind(x, labels, likelihood="bernoulli")), resolution=5)
+    assert np.median(left.collections[0].get_array().data) == pytest.approx(0.5, abs=0.05)
+    assert np.median(right.collections[0].get_array().data) < 0.15
+
+
+def test_counts_are_drawn_for_an_exposure_of_one():
+    exposure = 50 + 100 * X[:, 1]
+    counts = torch.poisson(3 * exposure)
+    line, plane = (
+        fitted(gpyx.VecchiaGP(x, counts, likelihood="poisson", exposure=exposure, num_neighbors=5))
+        for x in (X[:, 0], X)
+    )
+    for drawn in gpyx.plot.band(line, [0.2, 0.7]).lines:
+        assert drawn.get_ydata().mean() == pytest.approx(3, rel=0.05)
+    assert gpyx.plot.maps(plane, resolution=3)[0].collections[0].get_array().mean() == pytest.approx(
+        3, rel=0.05
+    )
+
+
+def test_dates_are_drawn_as_dates():
+    times = pd.Timestamp("2024-03-01") + pd.to_timedelta(100 * X[:, 0].numpy(), "D")
+    span = pd.to_datetime(["2024-03-05", "2024-04-05"])
+    ax = gpyx.plot.band(gpyx.FICGP(times, Y, num_inducing=10), span)
+    np.testing.assert_array_equal(ax.lines[1].get_xdata(), span)
+    model = gpyx.FICGP(pd.DataFrame({"depth": X[:, 1].numpy(), "time": times}), Y, num_inducing=10)
+    left, _ = gpyx.plot.maps(model, extent=(0, 1, *span), resolution=4)
+    left.figure.canvas.draw()
+    assert "Apr" in [label.get_text() for label in left.get_yticklabels()]
 
 
 def test_a_band_shows_the_mean_and_the_interval():
@@ -172,4 +216,4 @@ def test_scores_refuse_targets_that_the_family_cannot_give():
 
 def test_a_numpy_boolean_is_no_noise_variance():
     model = MODELS["vecchia"](X)
-    assert_near(model.predict(X[:3], noise=np.True_).variance, model.predict(X[:3]).variance)
+    assert_each_near(model.predict(X[:3], noise=np.True_).variance, model.predict(X[:3]).variance)

@@ -25,9 +25,6 @@ def frame(x):
     return pd.DataFrame(x, columns=["east", "north"])
 
 
-# The checks fit noise-free and separable data, where jitter and slow convergence are expected.
-@pytest.mark.filterwarnings("ignore::linear_operator.utils.warnings.NumericalWarning")
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @parametrize_with_checks(REGRESSORS + CLASSIFIERS)
 def test_the_contract_of_scikit_learn(estimator, check):
     check(estimator)
@@ -82,6 +79,16 @@ def test_counts_are_predicted_on_their_own_scale():
     counts = np.exp(2 + Y).round()
     fitted = VecchiaRegressor(num_neighbors=10, options={"likelihood": "poisson"}).fit(X, counts)
     assert fitted.score(NEW_X, np.exp(2 + TRUTH)) > 0.8
+
+
+def test_counts_are_predicted_for_their_exposures(monkeypatch):
+    exposure, new_exposure = 10 + 90 * X[:, 1], 10 + 90 * NEW_X[:, 1]
+    options = {"likelihood": "poisson", "exposure": exposure}
+    fitted = VecchiaRegressor(num_neighbors=10, options=options).fit(X, (exposure * np.exp(Y)).round())
+    monkeypatch.setattr(gpyx.sklearn, "ROWS_PER_PREDICTION", 7)
+    assert np.std(np.log(fitted.predict(NEW_X, exposure=new_exposure) / new_exposure) - TRUTH) < 0.15
+    with pytest.raises(ValueError, match="exposure"):
+        fitted.predict(NEW_X)
 
 
 def test_many_predictions_from_few_rows_factor_them_once():

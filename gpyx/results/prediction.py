@@ -148,11 +148,3 @@ def tail_probability(level: float) -> float:
     if not 0 < level < 1:
         raise ValueError(f"level is a probability between 0 and 1, such as 0.95; got {level}.")
     return (1 - level) / 2
-
-
-def __getattr__(name: str) -> Any:
-    if name != "ResponsePrediction":
-        raise AttributeError(name)
-    from importlib import import_module
-
-    return import_module("gpyx.results.response").ResponsePrediction

@@ -41,9 +41,6 @@ class ClassPosterior:
     novelty: Novelty | None
     latent_moments: tuple[Tensor, Tensor]
 
-    def probabilities(self, x: Tensor) -> Tensor:
-        return self.predict(x).mean
-
     def predict(self, x: Tensor) -> ClassPrediction:
         """Probabilities averaged over the weights: `(t,)` for one function, or `(t, K)`. Cost: O(t K r^2)."""
         size = len(self.latent_moments[0])

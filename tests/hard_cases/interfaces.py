@@ -11,7 +11,7 @@ from gpytorch.utils.warnings import GPInputWarning
 
 import gpyx
 from gpyx.sklearn import FICRegressor, RVMRegressor, VecchiaRegressor
-from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
 
 METHODS = {
     "response": {"num_neighbors": 10},
@@ -103,7 +103,7 @@ def only(*interfaces):
 
 def assert_same(actual, expected, tolerance=1e-6):
     assert_near(actual.mean, expected.mean, tolerance)
-    assert_near(actual.variance, expected.variance, tolerance)
+    assert_each_near(actual.variance, expected.variance, tolerance)
 
 
 def error_of(fitted, new_x=NEW_X, truth=TRUTH):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from gpytorch import settings
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
-from linear_operator.utils.warnings import NumericalWarning
 
 import gpyx
 from tests.hard_cases.interfaces import (
@@ -23,7 +22,7 @@ from tests.hard_cases.interfaces import (
     error_of,
     only,
 )
-from tests.support import assert_near, log_likelihood, wave
+from tests.support import assert_each_near, assert_near, log_likelihood, wave
 
 
 @only("ready-made", "estimator")
@@ -36,7 +35,7 @@ def test_units_do_not_change_the_fit(fit, clean, x_scale, y_scale, y_shift):
     assert fitted.log_likelihood + len(Y) * np.log(y_scale) == pytest.approx(clean.log_likelihood, abs=0.05)
     actual, expected = fitted.predict(NEW_X * x_scale), clean.predict(NEW_X)
     assert_near((actual.mean - y_shift) / y_scale, expected.mean, 2e-3)
-    assert_near(actual.variance / y_scale**2, expected.variance, 1e-2)
+    assert_each_near(actual.variance / y_scale**2, expected.variance, 1e-2)
 
 
 def test_time_stamps_and_map_metres(fit, clean):
@@ -93,7 +92,7 @@ def test_one_or_two_rows(fit, n):
 
 @only("ready-made", "estimator")
 @pytest.mark.parametrize("form", ["lists", "frame", "column y", "read-only and strided"])
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.DataConversionWarning")
+@pytest.mark.filterwarnings("ignore:A column-vector y was passed")
 def test_containers_give_the_clean_result(interface, fit, clean, form):
     strided = np.asfortranarray(X.numpy()[::-1].copy())[::-1]
     strided.flags.writeable = False
@@ -154,8 +153,7 @@ def test_wrong_shapes_are_refused(interface, fit, clean):
 
 @pytest.mark.parametrize("level", [0.0, 3.5])
 def test_constant_targets(interface, fit, level):
-    with warnings.catch_warnings(action="ignore", category=NumericalWarning):
-        error = error_of(fit(X, torch.full_like(Y, level)), truth=level)
+    error = error_of(fit(X, torch.full_like(Y, level)), truth=level)
     # Adam stops short of the optimum.
     assert error < (0.05 if interface is StockLoop and level else 1e-6)
 
@@ -174,8 +172,13 @@ def test_noise_free_data_with_a_smooth_kernel_and_near_duplicates(interface, fit
     with warnings.catch_warnings(record=True, action=action) as caught:
         fitted = fit(x, x.sum(-1).sin(), ScaleKernel(RBFKernel()), noise=noise)
     assert len(caught) <= 1
-    with warnings.catch_warnings(action="ignore", category=NumericalWarning):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The noise is very small")
+        # GPyTorch says this of any variance below 1e-10, and hides its sign.
+        warnings.filterwarnings("ignore", "Negative variance values")
         assert error_of(fitted, truth=NEW_X.sum(-1).sin()) < 0.01
+        if interface is StockLoop:
+            assert (fitted.predict(NEW_X, noise=False).lazy_covariance_matrix.diagonal() >= 0).all()
 
 
 @only("ready-made", "estimator")
