@@ -6,7 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from gpytorch.kernels import AdditiveKernel, Kernel
+from gpytorch.kernels import Kernel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -15,11 +15,12 @@ from gpyx.kernels.profiles import evaluate_profile
 from gpyx.kernels.tree import (
     OutputKernel,
     StationaryTerm,
+    Summand,
     metric_coordinates,
     output_indices,
-    select_active_dims,
     split_outputs,
     stationary_terms,
+    summands,
 )
 from gpyx.vecchia.graph.outputs import OutputPointSet, with_outputs
 from gpyx.vecchia.graph.points import PointSet
@@ -67,13 +68,10 @@ class MemberKernel:
 
     def on_pairs(self, x: Tensor) -> PairFunction:
         """The function from row numbers `left` and `right`, each `(pairs,)`, to their covariances."""
-        if terms := self.terms(x):
-            return _summed([partial(_term_on_pairs, term) for term in terms])
-        if type(self.kernel).forward is OutputKernel.forward:
-            return self._on_pairs_of_outputs(select_active_dims(self.kernel, x))
-        if type(self.kernel).forward is AdditiveKernel.forward and output_indices(self.kernel, x) is not None:
-            active = select_active_dims(self.kernel, x)
-            return _summed([replace(self, kernel=part).on_pairs(active) for part in self.kernel.kernels])
+        parts = summands(self.kernel, x.double())
+        if all(part.node.computes(OutputKernel) or part.stationary_term() for part in parts):
+            functions = [self._summand_on_pairs(part) for part in parts]
+            return lambda left, right: reduce(torch.add, (each(left, right) for each in functions))
         if self._computes_diagonals(x):
             return lambda left, right: self._diagonal(x.index_select(0, left), x.index_select(0, right))
 
@@ -87,11 +85,18 @@ class MemberKernel:
 
         return in_tiles
 
-    def _on_pairs_of_outputs(self, x: Tensor) -> PairFunction:
-        locations, outputs = split_outputs(x, self.kernel.num_outputs)
-        between_locations = replace(self, kernel=self.kernel.base_kernel).on_pairs(locations)
-        table = self._pick(self.kernel.output_covariance, 2).flatten()
-        starts = outputs * self.kernel.num_outputs
+    def _summand_on_pairs(self, summand: Summand) -> PairFunction:
+        (kernel, x), scale = summand.node, self._pick(summand.scale, 0)
+        if term := summand.stationary_term():
+            return partial(
+                _term_on_pairs, StationaryTerm(term.profile, self._pick(term.coordinates, 2), scale)
+            )
+        locations, outputs = split_outputs(self._pick(x, 2), kernel.num_outputs)
+        between_locations = replace(self, kernel=kernel.base_kernel).on_pairs(
+            locations.to(kernel.output_covariance)
+        )
+        table = scale * self._pick(kernel.output_covariance, 2).flatten()
+        starts = outputs * kernel.num_outputs
 
         def on_pairs(left: Tensor, right: Tensor) -> Tensor:
             left, right = left.long(), right.long()
@@ -130,10 +135,6 @@ class MemberKernel:
         if tensor.dim() == event_dims:
             return tensor
         return tensor.expand((*self.batch_shape, *tensor.shape[tensor.dim() - event_dims :]))[self.index]
-
-
-def _summed(parts: list[PairFunction]) -> PairFunction:
-    return lambda left, right: reduce(torch.add, (part(left, right) for part in parts))
 
 
 def _term_on_pairs(term: StationaryTerm, left: Tensor, right: Tensor) -> Tensor:

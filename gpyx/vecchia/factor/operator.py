@@ -8,6 +8,7 @@ import torch
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from gpyx.linalg.low_rank import Structure
 from gpyx.linalg.members import Members, compact
 from gpyx.linalg.operator import StructuredLinearOperator
 from gpyx.vecchia.backends.pattern import Pattern
@@ -122,7 +123,7 @@ class VecchiaLinearOperator(PlannedOperator, StructuredLinearOperator):
         )
         return whitened, logdet[..., 0, 0].to(self.dtype)
 
-    def _structure(self, plan: Any, weights: Tensor) -> Any:
+    def _structure(self, plan: Any, weights: Tensor) -> Structure:
         return sparse.InverseFactor(plan.pattern, weights)
 
     def _variances_of_member(self, plan: Any, weights: Tensor) -> Tensor:
@@ -170,7 +171,7 @@ class MapOperator(PlannedOperator):
         return type(self)(*self._args, handle=self.handle, maps=self.maps[::-1])
 
 
-def whiten_copies(structure: Any, copies: Tensor) -> list[Tensor]:
+def whiten_copies(structure: Structure, copies: Tensor) -> list[Tensor]:
     """For `Members.map`: the whitened `(copies, n, k)` in float64, and the log-determinant for each."""
     product, logdet = structure.whiten(side_by_side(copies).double())
     return [one_by_one(product, copies), logdet.expand(len(copies), 1, 1)]

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gpyx.guards.checks import MAX_DENSE_ENTRIES
 from gpyx.linalg.indexing import principal_block
-from gpyx.linalg.low_rank import lower_inverse
+from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 
@@ -120,7 +120,7 @@ class FilledFactor:
         self._prior = to_scipy(pattern, weights, len(weights))[:, self._structure.order]
         diagonal = sparse.diags_array(precisions.numpy()[self._structure.order])
         precision = sparse.tril(self._prior.T @ self._prior + diagonal, format="csc")
-        panels, updates = self._structure.panels, defaultdict(list)
+        panels, updates = self._structure.panels, defaultdict[int, list[tuple[np.ndarray, Tensor]]](list)
         # For each panel, the factor's triangle on its columns and the rows below that.
         self._blocks = deque[tuple[Tensor, Tensor]]()
         for number, panel in reversed(list(enumerate(panels))):

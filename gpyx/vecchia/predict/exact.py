@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import cross_covariance
-from gpyx.linalg.low_rank import identity_like, jittered_cholesky
+from gpyx.linalg.low_rank import jittered_cholesky
+from gpyx.linalg.triangular import identity_like
 
 
 class DenseCovariance(DenseLinearOperator):

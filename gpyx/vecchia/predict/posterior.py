@@ -9,8 +9,8 @@ from torch import Tensor
 from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.strategy import PredictionStrategy
 from gpyx.guards.checks import require_small
-from gpyx.linalg.low_rank import lower_inverse
 from gpyx.linalg.members import compact
+from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.batch import Batch
 from gpyx.vecchia.factor.operator import VecchiaLinearOperator
@@ -84,9 +84,8 @@ class VecchiaStrategy(PredictionStrategy):
     def exact_prediction(
         self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator
     ) -> tuple[Tensor, LinearOperator]:
-        x, in_sequence = test_test_covar.x1, settings.fast_computations.covar_root_decomposition.off()
-        means, covariance = self._posterior_for(x).predict(x, in_sequence=in_sequence)
-        return test_mean + means[..., 0], covariance
+        in_sequence = settings.fast_computations.covar_root_decomposition.off()
+        return super().exact_prediction(test_mean, test_test_covar, test_train_covar, in_sequence=in_sequence)
 
 
 def _dense_root(pattern: Pattern, weights: Tensor, t: int) -> Tensor:

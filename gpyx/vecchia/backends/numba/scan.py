@@ -253,7 +253,7 @@ def _nearest(
                 total += projected[query, axis]
             for cell in range(num_cells):
                 to_centres[cell] += (boxes[cell, 0, axis] + boxes[cell, 1, axis] - 2 * total / size) ** 2
-        for cell in np.argsort(to_centres):
+        for cell in np.argsort(to_centres):  # type: ignore[assignment]
             visitors = 0
             for vector in range(-(-size // LANES)):
                 to_box = _box_distances(boxes, cell, lanes, vector)
