@@ -7,6 +7,7 @@ from gpytorch import kernels, settings
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
+from linear_operator import operators
 
 import gpyx
 from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
@@ -62,6 +63,70 @@ def test_a_stationary_kernel_ignores_units_and_shifts(wrap, power, shift):
 def test_composing_outside_is_refused(wrap, compose):
     with pytest.raises(ValueError, match="Compose inside"):
         log_likelihood(StockGP(X, Y, compose(wrap(matern(), X))))
+
+
+OUTPUT_ALGEBRA = {
+    "mul": lambda ours, other: ours.mul(other),
+    "mul second": lambda ours, other: other.mul(ours),
+    "star second": lambda ours, other: other * ours,
+    "tensor mul": lambda ours, other: other.to_dense() * ours,
+    "torch.mul": lambda ours, other: torch.mul(ours, other.to_dense()),
+    "evaluated mul": lambda ours, other: other.evaluate_kernel().mul(ours.evaluate_kernel()),
+    "scaled mul": lambda ours, other: other.mul(2 * ours),
+    "root mul": lambda ours, other: other.add_jitter().root_decomposition().mul(ours),
+    "add": lambda ours, other: ours + other,
+    "add second": lambda ours, other: other + ours,
+    "evaluated add": lambda ours, other: other.evaluate_kernel() + ours,
+    "add tensor": lambda ours, other: other.to_dense() + ours,
+    "low rank": lambda ours, other: ours.add_low_rank(other.to_dense()[:, :2]),
+    "matmul": lambda ours, other: other @ ours @ other,
+    "kronecker": lambda ours, other: operators.KroneckerProductLinearOperator(ours, X.new_ones(1, 1)),
+    "blocks": lambda ours, other: operators.BlockInterleavedLinearOperator(ours.unsqueeze(0)),
+    "sum of a batch": lambda ours, other: ours.repeat(2, 1, 1).sum(0),
+    "product of a batch": lambda ours, other: ours.repeat(2, 1, 1).prod(0),
+}
+
+
+class Combining(StockGP):
+    def __init__(self, kernel, combine, other):
+        super().__init__(X, Y, kernel)
+        self.combine, self.other = combine, other.double()
+
+    def forward(self, x):
+        covariance = self.combine(self.covar_module(x), self.other(x))
+        return gpytorch.distributions.MultivariateNormal(self.mean_module(x), covariance)
+
+
+@pytest.mark.parametrize("name", ["response", "fic", "rvm"])
+@pytest.mark.parametrize("combine", OUTPUT_ALGEBRA.values(), ids=OUTPUT_ALGEBRA)
+@pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.filterwarnings("ignore:A not p.d.")  # A product may factor the singular IndexKernel first.
+def test_algebra_on_the_output_is_refused(name, combine, is_scaled):
+    kernel = WRAPPERS[name](matern(), X)
+    for other in kernels.RBFKernel(), kernels.IndexKernel(2, active_dims=[0]):
+        model = Combining(kernels.ScaleKernel(kernel) if is_scaled else kernel, combine, other)
+        with pytest.raises(ValueError, match="Compose inside"):
+            log_likelihood(model)
+        with pytest.raises(ValueError, match="Compose inside"):
+            model.eval()(X[:3] / 2)
+
+
+@each_wrapper
+def test_a_multiple_of_the_output_keeps_the_approximation(wrap):
+    doubled = kernels.ScaleKernel(wrap(matern(), X)).double()
+    doubled.outputscale = X.new_tensor(2.0)
+    model = Combining(wrap(matern(), X), lambda ours, other: 4 * ours / 2, kernels.RBFKernel())
+    assert_near(log_likelihood(model), log_likelihood(StockGP(X, Y, doubled)))
+    with pytest.raises(ValueError, match="Compose inside"):
+        model.eval()(X[:3] / 2)
+
+
+def test_all_algebra_of_a_noise_free_prior_is_that_of_the_approximation():
+    prior = gpyx.VecchiaKernel(matern(0.5), 2).double()(X)
+    covariance = prior.add_jitter(0.0).to_dense()
+    assert_near(prior.inv_quad(Y), Y @ covariance.inverse() @ Y)
+    assert_near(prior.cholesky().to_dense(), torch.linalg.cholesky(covariance))
+    assert_near(prior.root_inv_decomposition().to_dense(), covariance.inverse())
 
 
 @each_wrapper

@@ -2,8 +2,10 @@
 
 An approximation is built from the kernel and the noise together, but GPyTorch evaluates the kernel first
 and adds the noise afterwards. So a gpyx kernel returns a placeholder, and the addition does the work.
+Any other algebra on the placeholder would use the kernel without its approximation, and is refused.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -45,8 +47,39 @@ class _AwaitsNoise(LinearOperator):
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return self.evaluate_kernel().with_noise(diag.expand(self.shape[:-1]))
 
+    def mul(self, other: Tensor | LinearOperator | float) -> LinearOperator:
+        deferred = self.evaluate_kernel()
+        if isinstance(other, LinearOperator) or any(n != 1 for n in torch.as_tensor(other).shape[-2:]):
+            self.kernel.refuse_composition()
+        return DeferredLinearOperator(
+            deferred.x1, deferred.x2, deferred.scale * other, handle=deferred.handle
+        )
+
+    def _prod_batch(self, dim: int) -> NoReturn:
+        self.kernel.refuse_composition()
+
+    def _refuse_other_operators(self) -> None:
+        """As the second operand of a product, or a block of a larger operator, this one is never told so.
+
+        It gets the same calls as from a user who reads its entries, so only the stack tells the two apart.
+        """
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            caller = type(frame.f_locals.get("self"))
+            if issubclass(caller, LinearOperator) and not issubclass(caller, _AwaitsNoise):
+                self.kernel.refuse_composition()
+
+    def _root_decomposition_size(self) -> int:
+        # A product asks this first, and so is refused before it factors its other operand.
+        self._refuse_other_operators()
+        return super()._root_decomposition_size()
+
     def _without_noise(self) -> LinearOperator:
+        self._refuse_other_operators()
         return self.add_jitter(0.0)
+
+    def inv_quad(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._without_noise().inv_quad(*args, **kwargs)
 
     def inv_quad_logdet(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         return self._without_noise().inv_quad_logdet(*args, **kwargs)
@@ -56,6 +89,12 @@ class _AwaitsNoise(LinearOperator):
 
     def root_decomposition(self, method: str | None = None) -> LinearOperator:
         return self._without_noise().root_decomposition(method)
+
+    def root_inv_decomposition(self, *args: Any, **kwargs: Any) -> LinearOperator:
+        return self._without_noise().root_inv_decomposition(*args, **kwargs)
+
+    def cholesky(self, upper: bool = False) -> LinearOperator:
+        return self._without_noise().cholesky(upper)
 
 
 class DeferredLinearOperator(_AwaitsNoise):
@@ -86,12 +125,8 @@ class DeferredLinearOperator(_AwaitsNoise):
     def evaluate_kernel(self) -> DeferredLinearOperator:
         return self
 
-    def mul(self, other: Tensor | LinearOperator | float) -> LinearOperator:
-        if isinstance(other, LinearOperator) or any(n != 1 for n in torch.as_tensor(other).shape[-2:]):
-            self.kernel.refuse_composition()
-        return DeferredLinearOperator(self.x1, self.x2, self.scale * other, handle=self.handle)
-
     def to_dense(self) -> Tensor:
+        self._refuse_other_operators()
         if not self.handle.is_readable:
             self.kernel.refuse_composition()
         require_small(self.shape, "A dense kernel matrix", "Evaluate the kernel on fewer rows.")
