@@ -34,6 +34,15 @@ def test_general_matern_equals_the_closed_forms_with_their_gradients(nu):
         assert_near(*pair, 1e-8)
 
 
+def test_general_matern_keeps_its_digits_and_gradients_at_tiny_distances(device):
+    kernel = gpyx.GeneralMaternKernel(0.3).double().to(device)
+    x1 = (30 * torch.randn(40, 3, dtype=torch.float64, device=device)).requires_grad_()
+    x2 = x1.detach() + torch.cat([torch.zeros(1), torch.logspace(-6, 0, 39)]).to(x1).unsqueeze(-1)
+    results = kernel(x1, x2).to_dense().diagonal(), kernel(x1, x2, diag=True)
+    slopes = [torch.autograd.grad(result.sum(), x1)[0] for result in results]
+    torch.testing.assert_close((results[0], slopes[0]), (results[1], slopes[1]), rtol=1e-6, atol=0)
+
+
 def test_the_smoothness_is_learned():
     x, truth = wave(900)[0], gpyx.GeneralMaternKernel(0.9).double()
     y = torch.linalg.cholesky(truth(x).add_jitter(1e-5).to_dense().detach()) @ torch.randn(900).double()

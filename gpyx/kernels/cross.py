@@ -136,16 +136,28 @@ class _Evaluate(torch.autograd.Function):
         return None, *ctx.cross.map_chunks_backward(pull_back)[1]
 
 
+def pairwise_distances(x1: Tensor, x2: Tensor) -> Tensor:
+    """`torch.cdist` in float64, accurate for near pairs too. Its own accurate mode is very slow on CUDA."""
+    batch_shape = np.broadcast_shapes(x1.shape[:-2], x2.shape[:-2])
+    first, second = (_augmented(x.double()).expand(*batch_shape, -1, -1) for x in (x1, x2))
+    squared = _squared_distances(first, second, is_careful=True)
+    is_zero = squared == 0
+    return squared.masked_fill(is_zero, 1.0).sqrt().masked_fill(is_zero, 0.0)
+
+
 def _profile(profile: int, centres: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """`evaluate_in_place` between points from `_augmented`."""
-    partners = torch.cat([centres[..., :2].flip(-1), -2 * centres[..., 2:]], -1)
-    squared = partners @ rows.mT
-    if profile == MATERN_12:
-        # Its corner at zero would magnify the rounding of the expanded square, so near pairs are redone.
-        for pairs in (squared <= _CANCELLATION * centres[..., :1]).nonzero().split(CPU_CHUNK_ENTRIES):
+    # Matérn 1/2 has a corner at zero, which would magnify the rounding of the expanded square.
+    return evaluate_in_place(profile, _squared_distances(centres, rows, is_careful=profile == MATERN_12))
+
+
+def _squared_distances(first: Tensor, second: Tensor, *, is_careful: bool) -> Tensor:
+    """Between points from `_augmented`, by one product. With care, near pairs are redone from differences."""
+    squared = torch.cat([first[..., :2].flip(-1), -2 * first[..., 2:]], -1) @ second.mT
+    if is_careful:
+        for pairs in (squared <= _CANCELLATION * first[..., :1]).nonzero().split(CPU_CHUNK_ENTRIES):
             *batch, i, j = pairs.unbind(-1)
-            squared[*batch, i, j] = (centres[*batch, i, 2:] - rows[*batch, j, 2:]).square_().sum(-1)
-    return evaluate_in_place(profile, squared)
+            squared[*batch, i, j] = (first[*batch, i, 2:] - second[*batch, j, 2:]).square().sum(-1)
+    return squared
 
 
 def _augmented(points: Tensor) -> Tensor:

@@ -17,10 +17,18 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gpyx.guards.adjoints import first_order
+from gpyx.kernels.cross import pairwise_distances
 
 MIN_SMOOTHNESS, MAX_SMOOTHNESS = 0.05, 30.0
 
 _LOG_SHORTEST, _PIECES_PER_UNIT, _NUM_PIECES, _DEGREE = -46.0, 32, 1760, 5
+
+_LOWER_BOUND, _UPPER_BOUND = 0.8 * MIN_SMOOTHNESS, 1.1 * MAX_SMOOTHNESS
+"""Of the constraint. The margins keep the raw value finite for a start at either end of the range."""
+_SMOOTHNESS_STEP = 1e-4
+"""Relative, for the central difference that gives the derivative by the smoothness."""
+_LOG_EPSILON = -37
+"""The logarithm of float64's rounding error."""
 
 
 class GeneralMaternKernel(Kernel):
@@ -64,12 +72,8 @@ class GeneralMaternKernel(Kernel):
             distance = torch.linalg.vector_norm((x1 - x2) / lengthscale, dim=-1)
         else:
             centre = x1.detach().mean(-2, keepdim=True)
-            # The shortcut through a matrix product would blur small distances, where a rough kernel is steep.
-            distance = torch.cdist(
-                (x1 - centre) / lengthscale,
-                (x2 - centre) / lengthscale,
-                compute_mode="donot_use_mm_for_euclid_dist",
-            )
+            distance = pairwise_distances(*((x - centre) / lengthscale for x in (x1, x2)))
+            distance = distance.to(torch.promote_types(x1.dtype, lengthscale.dtype))
         batch_shape = distance.shape[: -1 if diag else -2]
         nu = self.nu.expand(batch_shape).reshape(-1) if self.nu.dim() else self.nu.reshape(1)
         members = distance.reshape(len(nu), -1)
@@ -91,8 +95,8 @@ class _Smoothness(Interval):
     """The range of the table, with a raw value of zero at `start`."""
 
     def __init__(self, start: float) -> None:
-        super().__init__(0.8 * MIN_SMOOTHNESS, 1.1 * MAX_SMOOTHNESS)
-        self._low, self._width = 0.8 * MIN_SMOOTHNESS, 1.1 * MAX_SMOOTHNESS - 0.8 * MIN_SMOOTHNESS
+        super().__init__(_LOWER_BOUND, _UPPER_BOUND)
+        self._low, self._width = _LOWER_BOUND, _UPPER_BOUND - _LOWER_BOUND
         self._offset = float(np.log((start - self._low) / (self._low + self._width - start)))
 
     def transform(self, tensor: Tensor) -> Tensor:
@@ -131,7 +135,7 @@ class _Matern(torch.autograd.Function):
             slope = _horner(_slope_table(ctx.nu), piece, fraction).div_(distance)
             by_distance = slope.mul_(grad).masked_fill_(piece == 0, 0.0).to(grad.dtype)
         if ctx.needs_input_grad[1]:
-            step = 1e-4 * ctx.nu
+            step = _SMOOTHNESS_STEP * ctx.nu
             change = (_table(ctx.nu + step) - _table(ctx.nu - step)) / (2 * step)
             by_nu = (
                 _horner(change, piece, fraction).masked_fill_(piece == 0, 0.0).mul_(grad).sum().to(grad.dtype)
@@ -157,7 +161,7 @@ def _table(nu: float) -> np.ndarray:
         (1 - nu) * np.log(2) - scipy.special.gammaln(nu) + nu * log_u + np.log(scipy.special.kve(nu, u)) - u
     )
     # Near zero the Bessel function overflows, or its rounding exceeds the distance of the result from one.
-    values[log_u * min(2 * nu, 2) < -37] = 1.0
+    values[log_u * min(2 * nu, 2) < _LOG_EPSILON] = 1.0
     return np.linalg.solve(np.vander(nodes), values.clip(max=1.0))
 
 
