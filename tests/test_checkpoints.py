@@ -36,13 +36,19 @@ MODELS = {
     "rvm": lambda x, y: gpyx.RVM(x, y),
     "rvm_categorical": lambda x, y: gpyx.RVM(x, (2 * y).round().clamp(-1, 1), likelihood="categorical"),
 }
+# Files from version 0.2 on hold records of what their parameters mean.
+FILES = [*MODELS, *(f"{name}.recorded" for name in MODELS)]
 
 
 def restored(name):
     saved = torch.load(FOLDER / f"{name}.pt", weights_only=True)
-    model = MODELS[name](saved["x"], saved["y"])
+    model = MODELS[Path(name).stem](saved["x"], saved["y"])
     model.load_state_dict(saved["state"])
     return model, saved
+
+
+def without_records(state):
+    return {key: value for key, value in state.items() if not key.endswith("_record")}
 
 
 def assert_predicts_as_saved(model, saved):
@@ -51,10 +57,10 @@ def assert_predicts_as_saved(model, saved):
     assert_each_near(prediction.variance, saved["variance"], 1e-6)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FILES)
 def test_a_released_checkpoint_opens_whole_and_predicts_the_same(name):
     model, saved = restored(name)
-    torch.testing.assert_close(model.state_dict(), saved["state"], rtol=0, atol=0)
+    torch.testing.assert_close(*map(without_records, (model.state_dict(), saved["state"])), rtol=0, atol=0)
     assert_predicts_as_saved(model, saved)
 
 
@@ -68,7 +74,7 @@ def test_copies_and_pickles_predict_the_same(name):
 
 def write(name):
     (x, y), (new_x, _) = wave(80, noise=0.2), wave(10, seed=1)
-    model = MODELS[name](x, y)
+    model = MODELS[Path(name).stem](x, y)
     gpyx.fit(model)
     prediction = model.predict(new_x)
     outcome = {"mean": prediction.mean.clone(), "variance": prediction.variance.clone()}
@@ -78,5 +84,5 @@ def write(name):
 
 
 if __name__ == "__main__":
-    for missing in MODELS.keys() - {path.stem for path in FOLDER.glob("*.pt")}:
+    for missing in set(FILES) - {path.stem for path in FOLDER.glob("*.pt")}:
         write(missing)

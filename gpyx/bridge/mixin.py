@@ -1,4 +1,4 @@
-"""The improvements to prediction that only the model, and not its kernel, can make."""
+"""What only the model, and not its kernel, can do for predictions and checkpoints."""
 
 from contextlib import AbstractContextManager, nullcontext
 from threading import RLock
@@ -14,7 +14,9 @@ from torch import Tensor
 from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.means import BasisMean, find_basis_mean
 from gpyx.bridge.mlls import profiled_log_prob
+from gpyx.bridge.record import MODEL_KEY, OWN_KEY, encode, require_match
 from gpyx.bridge.strategy import Trend
+from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.parallel.ranks import unsharded
 
 _LOCKS: WeakKeyDictionary[BasisMean, RLock] = WeakKeyDictionary()
@@ -26,7 +28,8 @@ class PredictionMixin(Module):
 
     `beta` is then solved for at the final hyperparameters, not at those before the optimiser's last step,
     and predictions include its uncertainty. With a gpyx kernel, a prediction sends only the test rows
-    through `forward`, not the training rows as well.
+    through `forward`, not the training rows as well, and a checkpoint is checked whole before any of it
+    is loaded.
     """
 
     adds_trend_uncertainty = True
@@ -93,3 +96,17 @@ class PredictionMixin(Module):
             weights = self.prediction_strategy.lik_train_train_covar.solve(train_prior.trend_columns)
             covariance = SumLinearOperator(covariance, trend.covariance(cross @ weights))
         return mean, covariance, cross, *rest
+
+    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # Filed under the kernel, which drops it on loading, so that a model without this mixin can load too.
+        for path, module in self.named_modules():
+            if isinstance(module, ApproximationKernel):
+                destination[f"{prefix}{path}.{MODEL_KEY}"] = encode(self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # Torch calls this before it loads any submodule.
+        for path, module in self.named_modules():
+            require_match(state_dict.get(f"{prefix}{path}.{OWN_KEY}"), module, f"{prefix}{path}.")
+            require_match(state_dict.get(f"{prefix}{path}.{MODEL_KEY}"), self, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)

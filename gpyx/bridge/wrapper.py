@@ -13,18 +13,19 @@ from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator, KernelHandle, LazyApproximation
+from gpyx.bridge.record import Recorded
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 
 
-class ApproximationKernel(Kernel):
+class ApproximationKernel(Recorded, Kernel):
     """Wraps a base kernel, and takes over the likelihood and the predictions of an `ExactGP`.
 
     In the abstract methods `x` is `(*batch, n, d)`, `noise` is `(*batch, n)`, and `scale` is `(*batch,)`:
     the factor that a `ScaleKernel` outside this one applies. Batch shapes broadcast.
     """
 
-    defining_options: ClassVar[tuple[str, ...]] = ()
-    """The attributes under another value of which the same parameters would be another model."""
+    is_tied_to_data: ClassVar[bool] = False
+    """Whether the parameters describe particular training rows, and would be wrong for others."""
 
     def __init__(self, base_kernel: Kernel, *, active_dims: Any = None) -> None:
         if not isinstance(base_kernel, Kernel):
@@ -82,8 +83,9 @@ class ApproximationKernel(Kernel):
         name = type(self).__name__
         raise ValueError(
             f"{name} must be the outermost kernel of an ExactGP with a Gaussian likelihood, with "
-            f"lazily_evaluate_kernels on. Compose inside it, as in {name}(ScaleKernel(a) + b, ...). "
-            "For entries of the kernel matrix, call its base_kernel."
+            "lazily_evaluate_kernels on, and its output must reach the MultivariateNormal unchanged. "
+            f"Compose inside it, as in {name}(ScaleKernel(a) + b * c, ...), where active_dims gives each "
+            "part its columns. For entries of the kernel matrix, call its base_kernel."
         )
 
     def prediction_strategy(

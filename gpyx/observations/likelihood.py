@@ -13,6 +13,7 @@ from torch.nn import Parameter
 
 from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.means import BasisMean
+from gpyx.bridge.record import Recorded
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.guards.checks import require_choice, require_finite
 from gpyx.guards.inference_mode import lasting_tensors
@@ -23,7 +24,7 @@ from gpyx.observations.families import PLAIN_FAMILIES, SHAPED_FAMILIES, Family
 FAMILIES = [*PLAIN_FAMILIES, *SHAPED_FAMILIES]
 
 
-class LaplaceLikelihood(_GaussianLikelihoodBase):
+class LaplaceLikelihood(Recorded, _GaussianLikelihoodBase):
     """Observations from a non-Gaussian family, with the latent values integrated out by Laplace's method.
 
     It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel`, under the stock or
