@@ -69,3 +69,11 @@ def test_fantasies_keep_the_uncertainty_and_the_switch_drops_it(kernel):
     assert_near(ours.mean, theirs.mean)
     assert (ours.variance > 1.1 * theirs.variance).all()
     torch.testing.assert_close(ours.variance, model(NEW_X).variance, rtol=0.2, atol=0)
+
+
+@each_kernel
+def test_a_batch_of_targets_equals_separate_models(kernel):
+    targets = torch.stack([Y, Y.flip(0)])
+    together, apart = trend_model(kernel, targets)(NEW_X), [trend_model(kernel, y)(NEW_X) for y in targets]
+    assert_near(together.mean, torch.stack([each.mean for each in apart]))
+    assert_near(together.variance, torch.stack([each.variance for each in apart]))
