@@ -128,15 +128,16 @@ def calibration(prediction: Any, y: Any, *, ax: Axes | None = None) -> Axes:
         ax: Where to draw. By default a new figure.
     """
     prediction = as_prediction(prediction)
-    targets, is_known = known_targets(prediction, y)
     if prediction.is_binary:
+        targets, is_known = known_targets(prediction, y)
         observed, promised = calibration_curve(
             *_arrays(targets[is_known], prediction.mean[is_known]), n_bins=10, strategy="quantile"
         )
         labels = {"xlabel": "predicted probability", "ylabel": "observed frequency"}
     else:
         promised = np.array([*np.arange(0.1, 0.95, 0.1), 0.95, 0.99])
-        intervals = (prediction.interval(level) for level in promised)
+        intervals = [prediction.interval(level) for level in promised]
+        targets, is_known = known_targets(prediction, y)
         observed = [
             ((low <= targets) & (targets <= high))[is_known].double().mean().item() for low, high in intervals
         ]

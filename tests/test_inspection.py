@@ -208,6 +208,11 @@ def test_calibration_of_two_classes():
     np.testing.assert_allclose(*ax.lines[1].get_data(), atol=0.03)
 
 
+def test_calibration_refuses_several_classes_with_the_way_out():
+    with pytest.raises(TypeError, match="sklearn.metrics"):
+        gpyx.plot.calibration(ClassPrediction(torch.full((2, 3), 1 / 3)), [0, 2])
+
+
 def test_scores_refuse_targets_that_the_family_cannot_give():
     counts = ResponsePrediction(normal(torch.zeros(2), torch.ones(2)), Poisson())
     with pytest.raises(ValueError, match="whole numbers"):
