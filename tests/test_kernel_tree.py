@@ -27,9 +27,35 @@ def test_summands_add_up_to_the_kernel_and_have_their_own_metrics():
     assert_near(total, kernel(x).to_dense())
     for summand, part in zip(found, parts, strict=True):
         assert_near(summand.metric(), metric_coordinates(part, x))
-    assert [summand.stationary_term() is not None for summand in found] == [True, False, False, True]
+    assert [summand.stationary_term() is not None for summand in found] == [True, True, False, True]
     assert stationary_terms(kernel, x) is None
     assert torch.equal(output_indices(kernel, x), x[:, 2])
+
+
+PAIR = torch.Size([2])
+SEASONAL = {
+    "periodic": lambda: PeriodicKernel(ard_num_dims=2),
+    "batched": lambda: PeriodicKernel(batch_shape=PAIR) * RBFKernel(active_dims=[1]),
+    "scaled factors": lambda: ScaleKernel(
+        ScaleKernel(PeriodicKernel(active_dims=[0])) * ScaleKernel(RBFKernel()) + MaternKernel()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SEASONAL)
+def test_seasons_and_products_of_rbf_kernels_are_stationary_terms(name):
+    kernel, x = SEASONAL[name]().double(), torch.rand(12, 2).double().requires_grad_()
+    for parameter in kernel.parameters():
+        parameter.data.normal_(std=0.3)
+    assert stationary_terms(kernel, x) is not None
+    results = cross_covariance(kernel, x[:4], x[4:]), kernel(x[:4], x[4:]).to_dense()
+    slopes = [torch.autograd.grad(result.square().sum(), [x, *kernel.parameters()]) for result in results]
+    torch.testing.assert_close((results[0], slopes[0]), (results[1], slopes[1]), rtol=1e-9, atol=1e-9)
+
+
+def test_other_products_are_not_stationary_terms():
+    for factor in MaternKernel(), RBFKernel() + RBFKernel(), IndexKernel(2, active_dims=[0]):
+        assert stationary_terms(PeriodicKernel() * factor, torch.rand(3, 2)) is None
 
 
 @pytest.mark.parametrize("profile", range(len(PROFILES)))

@@ -13,6 +13,7 @@ from tests.vecchia.oracles import matern
 (X, Y), NEW_X = wave(30), wave(5, seed=1)[0] + 1
 KERNELS = {
     "exact": matern,
+    "vecchia": lambda: gpyx.VecchiaKernel(matern(), 40),
     "fic": lambda: gpyx.FICKernel(matern(), X[:8] + 0.01, approximation="sr"),
     "rvm": lambda: gpyx.RVMKernel(matern(), X[:8], variance="textbook"),
 }

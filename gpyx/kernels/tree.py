@@ -138,11 +138,25 @@ class Summand(NamedTuple):
         return self.node.x.double() if coordinates is None else coordinates
 
     def stationary_term(self) -> StationaryTerm | None:
-        if not self.node.computes(kernels.RBFKernel, kernels.MaternKernel):
+        """The summand as one stationary term, or None if it is not one."""
+        node, scale = self
+        if node.computes(kernels.MaternKernel):
+            return StationaryTerm(MATERN_BY_SMOOTHNESS[node.kernel.nu], _scaled(*node), scale)
+        if node.computes(kernels.RBFKernel):
+            return StationaryTerm(RBF, _scaled(*node), scale)
+        if node.computes(kernels.PeriodicKernel):
+            return StationaryTerm(RBF, _on_circles(*node), scale)
+        if not node.computes(kernels.ProductKernel):
             return None
-        kernel = self.node.kernel
-        profile = RBF if self.node.computes(kernels.RBFKernel) else MATERN_BY_SMOOTHNESS[kernel.nu]
-        return StationaryTerm(profile, _scaled(*self.node), self.scale)
+        # A product of RBF terms is one on all of their coordinates.
+        coordinates = []
+        for child in node.children():
+            factor, *others = _summands(child, scale)
+            if others or (term := factor.stationary_term()) is None or term.profile != RBF:
+                return None
+            coordinates.append(term.coordinates)
+            scale = term.variance
+        return StationaryTerm(RBF, _side_by_side(coordinates), scale)
 
 
 def summands(kernel: Kernel, x: Tensor) -> list[Summand]:
@@ -181,9 +195,7 @@ def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
 def _metric(node: Node) -> Tensor | None:
     kernel, x = node
     if isinstance(kernel, kernels.PeriodicKernel):
-        phase = 2 * pi * x / kernel.period_length
-        radius = kernel.lengthscale.rsqrt()
-        return torch.cat([radius * phase.cos(), radius * phase.sin()], -1)
+        return _on_circles(kernel, x)
     if not (children := node.children()):
         has_metric = kernel.has_lengthscale and kernel.lengthscale.shape[-1] in (1, x.shape[-1])
         return _scaled(kernel, x) if has_metric else None
@@ -196,8 +208,12 @@ def _metric(node: Node) -> Tensor | None:
             parts.append(coordinates)
         elif isinstance(kernel, MappedKernel | OutputKernel):
             parts.append(child.x)
-    if len(parts) < 2:
-        return parts[0] if parts else None
+    return _side_by_side(parts) if parts else None
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0]
     batch_shape = torch.broadcast_shapes(*(part.shape[:-2] for part in parts))
     return torch.cat([part.expand(*batch_shape, -1, -1) for part in parts], -1)
 
@@ -208,9 +224,19 @@ def select_active_dims(kernel: Kernel, x: Tensor) -> Tensor:
 
 
 def _scaled(kernel: Kernel, x: Tensor) -> Tensor:
+    return _centred(kernel, x) / kernel.lengthscale
+
+
+def _on_circles(kernel: Kernel, x: Tensor) -> Tensor:
+    """Coordinates on which a `PeriodicKernel` is an RBF kernel: one circle for each column."""
+    phase, radius = 2 * pi * _centred(kernel, x) / kernel.period_length, kernel.lengthscale.rsqrt()
+    return torch.cat([radius * phase.cos(), radius * phase.sin()], -1)
+
+
+def _centred(kernel: Kernel, x: Tensor) -> Tensor:
     if kernel.ard_num_dims not in (None, x.shape[-1]):
         raise ValueError(
             f"{type(kernel).__name__} has ard_num_dims={kernel.ard_num_dims}, but gets {x.shape[-1]} columns."
         )
     # Centring first keeps the digits of inputs with a large offset, such as time stamps.
-    return (x - x.detach().mean(-2, keepdim=True)) / kernel.lengthscale
+    return x - x.detach().mean(-2, keepdim=True)
