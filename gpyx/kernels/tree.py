@@ -145,7 +145,7 @@ class Summand(NamedTuple):
         if node.computes(kernels.RBFKernel):
             return StationaryTerm(RBF, _scaled(*node), scale)
         if node.computes(kernels.PeriodicKernel):
-            return StationaryTerm(RBF, _on_circles(*node), scale)
+            return StationaryTerm(RBF, _on_circles(node.kernel, _centred(*node)), scale)
         if not node.computes(kernels.ProductKernel):
             return None
         # A product of RBF terms is one on all of their coordinates.
@@ -195,6 +195,7 @@ def metric_coordinates(kernel: Kernel, x: Tensor) -> Tensor:
 def _metric(node: Node) -> Tensor | None:
     kernel, x = node
     if isinstance(kernel, kernels.PeriodicKernel):
+        # Centring would rotate the circles, and the metrics of two calls may differ only by a shift.
         return _on_circles(kernel, x)
     if not (children := node.children()):
         has_metric = kernel.has_lengthscale and kernel.lengthscale.shape[-1] in (1, x.shape[-1])
@@ -229,7 +230,7 @@ def _scaled(kernel: Kernel, x: Tensor) -> Tensor:
 
 def _on_circles(kernel: Kernel, x: Tensor) -> Tensor:
     """Coordinates on which a `PeriodicKernel` is an RBF kernel: one circle for each column."""
-    phase, radius = 2 * pi * _centred(kernel, x) / kernel.period_length, kernel.lengthscale.rsqrt()
+    phase, radius = 2 * pi * x / kernel.period_length, kernel.lengthscale.rsqrt()
     return torch.cat([radius * phase.cos(), radius * phase.sin()], -1)
 
 
