@@ -51,7 +51,7 @@ DIFFERENCES = {
     "VecchiaKernel.*FICKernel": lambda: (vecchia(), gpyx.FICGP(X, Y, num_inducing=5)),
     "basis='linear'.*'quadratic'": lambda: (vecchia(basis="linear"), vecchia(basis="quadratic")),
     "bernoulli.*poisson": lambda: (vecchia(y=COUNTS, likelihood=name) for name in ("bernoulli", "poisson")),
-    "likelihood.noise_covar": lambda: (vecchia(y=COUNTS), vecchia(y=COUNTS, likelihood="poisson")),
+    "gaussian.*poisson": lambda: (vecchia(y=COUNTS), vecchia(y=COUNTS, likelihood="poisson")),
     "transform='exp'.*'softplus'": lambda: (
         vecchia(RBFKernel(lengthscale_constraint=Positive(torch.exp, torch.log))),
         vecchia(RBFKernel()),

@@ -12,6 +12,7 @@ import torch
 from gpytorch import Module
 from gpytorch.constraints import Interval
 from gpytorch.kernels import Kernel
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from torch import Tensor
 
 type Record = dict[str, dict[str, Any]]
@@ -61,6 +62,8 @@ def _settings(module: torch.nn.Module) -> dict[str, Any]:
             "active_dims": dims,
         }
         return kind | settings
+    if isinstance(module, GaussianLikelihood | FixedNoiseGaussianLikelihood):
+        return {"family_name": "gaussian"} | settings
     if isinstance(module, Interval):
         # Its bounds are tensors, and are loaded with the parameters.
         transform = getattr(module._transform, "__name__", type(module._transform).__name__).lower()
@@ -91,8 +94,10 @@ def require_match(saved: Tensor | None, module: torch.nn.Module, prefix: str) ->
     for path in theirs | ours:
         there, here = theirs.get(path, {}), ours.get(path, {})
         names = [name for name in there if name in here and there[name] != here[name]]
-        if names or not (there and here):
-            first, second = (_listed(side, names or list(side)[:1]) for side in (there, here))
+        if not (there and here):
+            names = [name for name in ("kernel", "constraint") if name in there | here]
+        if names:
+            first, second = (_listed(side, names) for side in (there, here))
             raise ValueError(
                 f"The checkpoint is of another model: at {(prefix + path).strip('.') or 'the top'} it has "
                 f"{first}, and this model has {second}. Build the model as it was saved. To take the "
@@ -101,4 +106,4 @@ def require_match(saved: Tensor | None, module: torch.nn.Module, prefix: str) ->
 
 
 def _listed(settings: dict[str, Any], names: list[str]) -> str:
-    return ", ".join(f"{name}={settings[name]!r}" for name in names) or "nothing"
+    return ", ".join(f"{name}={settings[name]!r}" for name in names if name in settings) or "nothing"
