@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpyx
-from tests.support import StockGP, assert_near, wave
+from tests.support import LargestTensor, StockGP, assert_near, wave
 from tests.vecchia.oracles import matern
 
 (X, Y), NEW_X = wave(30), wave(5, seed=1)[0] + 1
@@ -78,3 +78,16 @@ def test_a_batch_of_targets_equals_separate_models(kernel):
     together, apart = trend_model(kernel, targets)(NEW_X), [trend_model(kernel, y)(NEW_X) for y in targets]
     assert_near(together.mean, torch.stack([each.mean for each in apart]))
     assert_near(together.variance, torch.stack([each.variance for each in apart]))
+
+
+@pytest.mark.parametrize("family", [None, "poisson"])
+def test_many_rows_equal_the_ready_made_model_with_no_dense_matrix(family):
+    (x, y), new_x = wave(300), 2 * wave(3000, seed=1)[0]
+    y = y if family is None else y.exp().round()
+    ready = gpyx.VecchiaGP(x, y, matern(), basis="linear", num_neighbors=5, likelihood=family or "gaussian")
+    model = Model(x, y, ready.covar_module, likelihood=ready.likelihood, mean=ready.mean_module).eval()
+    with torch.no_grad(), LargestTensor() as largest:
+        posterior = model(new_x)
+        variance, _ = posterior.variance, model.likelihood(posterior).sample()
+    torch.testing.assert_close(variance, ready.predict(new_x, noise=False).variance, rtol=1e-5, atol=0)
+    assert largest.elements < 3000**2 / 4

@@ -55,7 +55,7 @@ class _AwaitsNoise(LinearOperator):
             deferred.x1, deferred.x2, deferred.scale * other, handle=deferred.handle
         )
 
-    def _prod_batch(self, dim: int) -> NoReturn:
+    def _prod_batch(self, dim: int) -> None:
         self.kernel.refuse_composition()
 
     def _refuse_other_operators(self) -> None:

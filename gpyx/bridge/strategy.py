@@ -75,7 +75,7 @@ class PredictionStrategy:
         data = (prior.x1, noise, prior.scale[..., 0, 0], residuals)
         self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
         self._posteriors: dict[tuple[torch.dtype, torch.device], Posterior] = {}
-        self._with_trend: Self | None = None
+        self._with_trend: PredictionStrategy | None = None
 
     def with_columns(self, columns: Tensor) -> Self:
         """A copy whose `predict` treats `columns`, `(*batch, n, k)`, as further targets."""

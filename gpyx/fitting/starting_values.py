@@ -11,8 +11,12 @@ from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.kernels.tree import Node
 
+_FIRST_WIDTH = 0.5
+"""The first lengthscale, as a share of the inputs' spread."""
 _NARROWING = 4
 """Each summand starts this much narrower than the last, since equal ones would stay equal."""
+_ROUNDING = 1e-26
+"""A variance below this share of the targets' mean square is float64's rounding error."""
 
 
 def least_squares_residuals(columns: Tensor, y: Tensor) -> Tensor:
@@ -31,7 +35,7 @@ def residual_variance(columns: Tensor, y: Tensor) -> Tensor:
     residuals, targets = least_squares_residuals(columns, y), y.double()
     size = targets.square().mean()
     candidates = (residuals.square().mean(), targets.var(correction=0), size)
-    return next((value for value in candidates if value > 1e-26 * size), size + 1).to(y)
+    return next((value for value in candidates if value > _ROUNDING * size), size + 1).to(y)
 
 
 def column_spreads(x: Tensor) -> Tensor:
@@ -77,7 +81,7 @@ def start_kernel(kernel: Kernel, x: Tensor, variance: Tensor, *, overwrite: bool
             if isinstance(child.kernel, kernels.ScaleKernel | CoregionalizationKernel):
                 variance = torch.ones_like(variance)
 
-    visit(Node.called_on(kernel, x), variance, width=0.5)
+    visit(Node.called_on(kernel, x), variance, _FIRST_WIDTH)
 
 
 @torch.no_grad()

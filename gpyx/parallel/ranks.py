@@ -41,7 +41,7 @@ class Ranks:
         A value is a tensor, a module, or anything with a stable `repr`. Cost: O(entries), and one message.
         """
         sums = torch.stack([_checksum(value, device) for value in named.values()])
-        # The largest complement is the complement of the least.
+        # One MAX gives both extremes, since the largest of the inverted sums is the inverse of the least.
         extremes = torch.stack([sums, ~sums])
         distributed.all_reduce(extremes, distributed.ReduceOp.MAX, self.group)
         is_same = (extremes[0] == ~extremes[1]).tolist()
