@@ -18,8 +18,9 @@ from tests.support import StockGP, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import matern
 
 
-def test_it_reaches_the_optimum_of_a_tight_reference_optimiser():
-    model = gpyx.VecchiaGP(*wave(900), num_neighbors=10)
+@pytest.mark.parametrize(("n", "d", "noise"), [(900, 2, 0.1), (200, 3, 0.5), (200, 4, 0.02), (200, 4, 1.0)])
+def test_it_reaches_the_optimum_of_a_tight_reference_optimiser(n, d, noise):
+    model = gpyx.VecchiaGP(*wave(n, d, noise=noise), num_neighbors=10)
     model.covar_module.freeze_plan()
     result = gpyx.fit(model)
     vector = ParameterVector(model)
@@ -67,7 +68,7 @@ def test_bounds_give_the_same_optimum_with_and_without_a_transform(name, kind, b
     constraints = kind(*bounds, transform=None), GreaterThan(3.0) if kind is GreaterThan else None
     kernels = (ScaleKernel(MaternKernel(lengthscale_constraint=constraint)) for constraint in constraints)
     bare, transformed = (gpyx.fit(MODELS[name](*wave(60), kernel)).log_likelihood for kernel in kernels)
-    assert bare > transformed - 0.01
+    assert bare == pytest.approx(transformed, abs=0.01)
 
 
 class FailingKernel(gpytorch.kernels.Kernel):

@@ -31,6 +31,9 @@ type Objective = Callable[[], Tensor]
 WARM_START_TOLERANCE = 0.5
 """In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
 
+CAUTION = 8.0
+"""Where the user's tolerance holds, the factor by which L-BFGS may underrate the gain that is left."""
+
 ROUND_STEPS = (10, 20, 40, None, None)
 """The most steps between checks of a kernel's plan: few at first, when the metric changes most."""
 
@@ -106,6 +109,7 @@ class Optimizer:
                 tolerance=tolerance or self.tolerance,
                 max_steps=max(0, min(max_steps or self.max_steps, self.max_steps - self.num_steps)),
                 on_step=accept,
+                caution=1.0 if tolerance else CAUTION,
             )
         finally:
             vector.set(best.position)

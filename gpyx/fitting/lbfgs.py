@@ -14,6 +14,15 @@ import numpy as np
 MAX_STEP = 2.0
 """The most that one coordinate moves in a step."""
 
+MAX_TRIALS = 12
+"""In one line search."""
+
+DECREASE, FLATTENING = 1e-4, 0.9
+"""Wolfe's conditions: the least share of the promised gain, and the most of the slope left at the end."""
+
+ROUNDING_LEEWAY = 10
+"""If no step descends, a predicted gain of up to this many tolerances is put down to rounding."""
+
 
 @dataclass(frozen=True)
 class Point:
@@ -32,6 +41,7 @@ class Curvature:
 
     def update(self, before: Point, after: Point) -> None:
         step, change = after.position - before.position, after.gradient - before.gradient
+        # A pair without clearly positive curvature would make the estimate indefinite.
         if step @ change > 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
             self.pairs.append((step, change))
 
@@ -60,11 +70,13 @@ def minimize(
     tolerance: float,
     max_steps: int,
     on_step: Callable[[Point], None],
+    caution: float = 1.0,
 ) -> tuple[Point, bool]:
     """Minimise a negative log-likelihood per row, and return the best point and whether it converged.
 
     It has converged when a Newton step would gain less than `tolerance` nats in total, even if the
     directions not yet explored were as flat as one nat for a unit step. That keeps it going along ridges.
+    The gain that the remembered curvature predicts is first multiplied by `caution`.
     """
     point = start
     for steps_left in range(max_steps, -1, -1):
@@ -72,15 +84,16 @@ def minimize(
         direction = curvature.direction(gradient)
         likely_gain = -num_rows * gradient @ direction / 2
         possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows) / 2
-        if possible_gain < tolerance and (likely_gain < tolerance or not curvature.pairs):
+        if possible_gain < tolerance and (caution * likely_gain < tolerance or not curvature.pairs):
             return point, True
         if not steps_left:
             break
         found = _line_search(evaluate, point, direction)
         if found is None:
             # Rounding hides any further gain, or the remembered curvature is wrong.
-            if not curvature.pairs or likely_gain < 10 * tolerance:
-                return point, bool(likely_gain < 10 * tolerance)
+            is_rounding = bool(likely_gain < ROUNDING_LEEWAY * tolerance)
+            if is_rounding or not curvature.pairs:
+                return point, is_rounding
             curvature.pairs.clear()
             continue
         curvature.update(point, found)
@@ -97,16 +110,17 @@ def _line_search(
     longest = MAX_STEP / np.abs(direction).max()
     length, best = min(1.0, longest), None
     too_short, too_long = 0.0, np.inf
-    for _ in range(12):
+    for _ in range(MAX_TRIALS):
         trial = evaluate(start.position + length * direction)
         rise = trial.value - start.value
-        if rise <= 1e-4 * length * slope and (best is None or trial.value < best.value):
+        if rise <= DECREASE * length * slope and (best is None or trial.value < best.value):
             best, too_short = trial, length
-            if trial.gradient @ direction >= 0.9 * slope or length >= longest:
+            if trial.gradient @ direction >= FLATTENING * slope or length >= longest:
                 break
         else:
             too_long = length
         if best is None:
+            # Go to the lowest point of the parabola through the start and the trial, within limits.
             length *= np.clip(-slope * length / (2 * (rise - slope * length)), 0.05, 0.5)
         elif too_long == np.inf:
             length = min(4 * length, longest)
