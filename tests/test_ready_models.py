@@ -104,3 +104,10 @@ def test_a_classifier_has_no_noise_parameter():
     for model in gpyx.RVM(x, y > 0, likelihood="bernoulli"), gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli"):
         assert not list(model.likelihood.parameters()) and not model.observations.is_gaussian
         assert model.classes.tolist() == [False, True]
+
+
+def test_the_variant_in_use_shows_before_any_fit():
+    x, y = wave(30)
+    model = gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli", num_neighbors=5)
+    assert "variant='latent'" in repr(model)
+    assert "variant='latent'" in model.summary(standard_errors=False).title

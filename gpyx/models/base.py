@@ -13,18 +13,17 @@ from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
-from linear_operator.operators import DiagLinearOperator, RootLinearOperator
+from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.mixin import PredictionMixin
-from gpyx.bridge.strategy import PredictionStrategy
+from gpyx.bridge.strategy import PredictionStrategy, Trend
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.data import TrainingData, new_inputs
 from gpyx.fitting.fit import find_standard_errors
 from gpyx.fitting.starting_values import start_kernel
 from gpyx.kernels.tree import select_active_dims
-from gpyx.linalg.low_rank import singular_root
 from gpyx.models.memo import Memo
 from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
 from gpyx.observations.model import ObservationModel
@@ -115,12 +114,8 @@ class ReadyModel(PredictionMixin, ExactGP):
         means, covariance = self._trend_strategy().predict(features if joint else features.unsqueeze(-2))
         if not joint:
             means, covariance = means.squeeze(-2), DiagLinearOperator(covariance.diagonal().squeeze(-1))
-        # An error in beta moves the prediction by the part of the trend that kriging does not restore.
-        unexplained, parts = self.mean_module.columns(x) - means[:, 1:], [covariance]
-        if unexplained.shape[-1]:
-            root = singular_root(self.mean_module.coefficient_covariance)
-            parts.append(RootLinearOperator(unexplained @ root))
-        return self.mean_module(x) + means[:, 0], parts
+        trend = Trend(self.mean_module, self.mean_module.columns(x))
+        return self.mean_module(x) + means[:, 0], [covariance, trend.covariance(means[:, 1:])]
 
     def summary(self, *, standard_errors: bool = True) -> Summary:
         """The parameters in the data's units. Puts the model in eval mode.
@@ -135,7 +130,9 @@ class ReadyModel(PredictionMixin, ExactGP):
         result = Summary(
             hyperparameter_estimates(self, errors, self.feature_names) | copy._linear_estimates()
         )
-        result.title = f"{type(self).__name__} on {len(self.train_targets):,} rows"
+        result.title = (
+            f"{type(self).__name__} on {len(self.train_targets):,} rows ({self.covar_module.extra_repr()})"
+        )
         return result
 
     def _standard_errors(self) -> dict[str, Tensor]:
@@ -188,9 +185,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         def build() -> PredictionStrategy:
             arguments = ([x], self._get_train_prior_distribution([x]), self.train_targets, self.likelihood)
             self.prediction_strategy = self.covar_module.prediction_strategy(*arguments)
-            strategy = self.covar_module.prediction_strategy(*arguments)
-            strategy.append_columns(self.mean_module.columns(x))
-            return strategy
+            return self.prediction_strategy.with_columns(self.mean_module.columns(x))
 
         return self._predictor.get(self._state, build)
 

@@ -33,6 +33,8 @@ from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.solvers import noise_bounds, require_positive
 
 DEFAULT_MAX_VECTORS = 500
+FULL_SHARE = 0.97
+"""A search that meets its limit ends a little below it, after its last deletions."""
 
 
 class RVM(ReadyModel):
@@ -131,7 +133,7 @@ class RVM(ReadyModel):
         self._centre_mean()
         limits = Limits(self.max_vectors or DEFAULT_MAX_VECTORS, self.max_candidates, self.max_entries)
         result = Recipe(self, self._search_data(), limits, optimizer).run(learn_kernel=self.learn_kernel)
-        if self.max_vectors is None and len(self.covar_module.prior.index) > 0.97 * DEFAULT_MAX_VECTORS:
+        if self.max_vectors is None and len(self.covar_module.prior.index) > FULL_SHARE * DEFAULT_MAX_VECTORS:
             message = f"The fit is limited to {DEFAULT_MAX_VECTORS} vectors. Raise max_vectors for more."
             warnings.warn(message, stacklevel=3)
         return result

@@ -12,6 +12,7 @@ from gpyx.data import TrainingData, training_data
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.warm_start import subset_sizes
 from gpyx.guards.checks import require_choice
+from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.observations.gaussian import GaussianNoise
 from gpyx.observations.likelihood import FAMILIES
@@ -60,14 +61,16 @@ class VecchiaGP(ReadyModel):
             if noise is not None:
                 raise TypeError(f"{likelihood} observations have no noise variance to fix.")
             data, observations = linked_observations(x, y, likelihood, exposure)
-        mean = BasisMean(basis, data.x.shape[-1])
-        super().__init__(data, observations, mean, vecchia_kernel(data, kernel, options))
+        covar_module = vecchia_kernel(data, kernel, options, is_gaussian=observations.is_gaussian)
+        super().__init__(data, observations, BasisMean(basis, data.x.shape[-1]), covar_module)
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         return fit_ready_model(optimizer, subset_sizes(self), patch_rows)
 
 
-def vecchia_kernel(data: TrainingData, kernel: Kernel | None, options: dict[str, Any]) -> VecchiaKernel:
+def vecchia_kernel(
+    data: TrainingData, kernel: Kernel | None, options: dict[str, Any], *, is_gaussian: bool = True
+) -> VecchiaKernel:
     """The kernel for these data, with the user's indices renumbered for the rows that are kept."""
     kernel = default_kernel(data.x.shape[-1], 1.5, options.get("active_dims")) if kernel is None else kernel
     result = VecchiaKernel(kernel, **options)
@@ -75,4 +78,5 @@ def vecchia_kernel(data: TrainingData, kernel: Kernel | None, options: dict[str,
     if rule.is_tied_to_rows and not data.is_kept.all():
         rule.keep_rows(data.is_kept.to(torch.device("cpu")))
     rule.check_size(len(data.x))
+    result.to(data.x).resolve(select_active_dims(result, data.x), is_gaussian=is_gaussian)
     return result

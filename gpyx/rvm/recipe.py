@@ -31,8 +31,21 @@ Start = tuple[Tensor, Tensor] | None
 """Where a search begins: places in the prior, and their ratios."""
 
 MAX_STAGES = 8
+"""Each moves the kernel for the current columns, and then searches again."""
+STAGE_STEPS, SHARED_STEPS, KERNEL_TOLERANCE = 10, 30, 0.2
+"""The steps of the kernel in a stage and under one precision, and their tolerance in nats."""
+MIN_STAGE_GAIN = 0.005
+"""In nats a row. A stage that gains less is the last."""
+TRIAL_ROUNDS, TRIAL_TOLERANCE = 12, 0.05
+"""Of the short search that scores a kernel."""
 CLEAR_GAIN = 3.0
 """In nats."""
+VECTOR_PRICE = 1.0
+"""In nats. A column for every row gains about 0.6 nats each, so this rules that out."""
+STARTING_WIDTHS = (2.0, 1.0, 0.3, 0.1, 0.03)
+"""As multiples of the starting lengthscales, the widest first."""
+WIDER, NARROWER = 1.5, 0.7
+"""Factors on the lengthscales."""
 SMALL = 600
 """Up to this many rows a search is cheap, and the evidence often has several peaks."""
 SHARED_SIZE = (1500, 200)
@@ -41,7 +54,10 @@ TUNING_SIZE = (4000, 2000)
 """The most rows and centres on which the kernel is learned."""
 NARROWING_SIZE = (16_000, 2000)
 """The most rows and centres on which its overall width is then checked."""
-STREAMED_CANDIDATES = 4096
+STREAMED_CANDIDATES = (1024, 4096)
+"""The least and the most centres of a design that is too large to store."""
+CLASSIFIER_CANDIDATES = 256
+"""The least, however many rows there are."""
 CANDIDATES_PER_VECTOR = 60
 
 is_selection.register(ARDPrior, lambda _: True)
@@ -115,13 +131,13 @@ class Recipe:
         storable = limits.max_entries // num_rows - 1
         # Regression needs one pass over the rows for its Gram matrix; classification needs one each round.
         if self._observations.targets.dim() == 1:
-            return max(storable, min(STREAMED_CANDIDATES, int(limits.max_entries**0.5)) - 1, 1)
-        return max(storable, 256)
+            return max(storable, min(STREAMED_CANDIDATES[1], int(limits.max_entries**0.5)) - 1, 1)
+        return max(storable, CLASSIFIER_CANDIDATES)
 
     def _enough_of(self, numbers: Tensor) -> Tensor:
         """Streaming costs the square of the candidates, and a model of few vectors needs few."""
         limits, data = self._limits, self._observations
-        least = max(limits.max_entries // len(data.x) - 1, 1024)
+        least = max(limits.max_entries // len(data.x) - 1, STREAMED_CANDIDATES[0])
         if limits.max_candidates or len(numbers) <= least + 1 or not self._kernel.centers.is_floating_point():
             return numbers
         _, pilot = self._short_search(*self._subset(*TUNING_SIZE))
@@ -133,9 +149,9 @@ class Recipe:
         first, *others = self._starting_kernels()
         data, numbers = self._subset(*TUNING_SIZE)
         numbers = numbers if len(numbers) < len(all_numbers) else all_numbers
-        # A column for every row gains about 0.6 nats each, so a price of one nat rules that out. Where no
-        # kernel beat the widest, the targets may be pure noise, and a vector must also pay for its choice.
-        attempt = partial(self._trial, data, numbers, 1.0 if others else 1 + log(len(numbers)))
+        # If no kernel beat the widest, the targets may be pure noise, and the best of many candidates
+        # gains the logarithm of their number by chance.
+        attempt = partial(self._trial, data, numbers, VECTOR_PRICE + (0 if others else log(len(numbers))))
         kept = best = attempt(first)
         self._write(kept.problem, kept.active)
         bar = kept.score + _clear_gain(kept)
@@ -146,14 +162,14 @@ class Recipe:
                 break
             self._vector.set(best.position)
             evidence = ProfiledEvidence(best.problem, partial(self._columns, data, numbers), best.active)
-            self._maximize(evidence, 10)
+            self._maximize(evidence, STAGE_STEPS)
             trial = attempt(self._vector.get(), _start_from(best.problem, evidence.best))
             gain, best = trial.score - best.score, max(best, trial, key=lambda trial: trial.score)
             if best.score > bar:
                 kept = best
                 self._vector.set(kept.position)
                 self._write(kept.problem, kept.active)
-            if gain < max(1.0, 0.005 * len(data.x)):
+            if gain < max(1.0, MIN_STAGE_GAIN * len(data.x)):
                 break
         if len(data.x) < len(self._observations.x):
             kept = self._narrow(kept)
@@ -163,10 +179,11 @@ class Recipe:
         """More rows support finer detail: narrow the kernel while that pays and vectors are to spare."""
         if 2 * len(kept.active) > self._limits.max_vectors:
             return kept
-        attempt = partial(self._trial, *self._subset(*NARROWING_SIZE), 1.0)
+        attempt = partial(self._trial, *self._subset(*NARROWING_SIZE), VECTOR_PRICE)
         kept = attempt(kept.position)
+        # A narrower kernel needs about a third more vectors.
         while 1.3 * len(kept.active) < self._limits.max_vectors:
-            _widen(self._kernel.base_kernel, 0.7)
+            _widen(self._kernel.base_kernel, NARROWER)
             trial = attempt(self._vector.get())
             if trial.score < kept.score + _clear_gain(kept):
                 break
@@ -194,16 +211,16 @@ class Recipe:
         given = vector.get()
         start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
         fresh = vector.get()
-        starts = [*(widened(fresh, factor) for factor in (2.0, 1.0, 0.3, 0.1, 0.03)), given]
+        starts = [*(widened(fresh, factor) for factor in STARTING_WIDTHS), given]
         values = [self._value_at(evidence, position) for position in starts]
         start = starts[int(np.argmax(values))]
         vector.set(start)
-        if self._maximize(evidence, 30) < values[0] + CLEAR_GAIN:
+        if self._maximize(evidence, SHARED_STEPS) < values[0] + CLEAR_GAIN:
             return starts[:1]
         shared = vector.get()
         # Sums of many basis functions are smoother than one, so a sparse model wants them wider.
-        kernels = [widened(shared, 1.5), shared]
-        return [*kernels, widened(start, 0.7)] if len(data.x) <= SMALL else kernels
+        kernels = [widened(shared, WIDER), shared]
+        return [*kernels, widened(start, NARROWER)] if len(data.x) <= SMALL else kernels
 
     @torch.no_grad()
     def _trial(
@@ -219,8 +236,8 @@ class Recipe:
         self, data: Observations, numbers: Tensor, start: Start = None
     ) -> tuple[Problem, ActiveSet]:
         problem = self._problem(data, numbers)
-        search = self._search(problem, start, 0.05)
-        search.run(12, restart=False)
+        search = self._search(problem, start, TRIAL_TOLERANCE)
+        search.run(TRIAL_ROUNDS, restart=False)
         problem.release()
         return problem, search.active
 
@@ -265,7 +282,9 @@ class Recipe:
         optimizer.curvature = Curvature()
         with frozen(self._kernel.prior, self._model.likelihood):
             value, _ = optimizer.maximize(
-                lambda: (evidence() + self._log_prior()) / num_rows, tolerance=0.2, max_steps=max_steps
+                lambda: (evidence() + self._log_prior()) / num_rows,
+                tolerance=KERNEL_TOLERANCE,
+                max_steps=max_steps,
             )
         return num_rows * value
 
@@ -278,7 +297,7 @@ def _with_resolvable_noise(data: Observations) -> Observations:
 
 
 def _clear_gain(holder: _Trial) -> float:
-    """What a rival must win by, since the choice of centres flatters a narrower kernel."""
+    """The nats by which another kernel must win: one with more vectors gains more by chance."""
     return CLEAR_GAIN + 2 * len(holder.active) ** 0.5
 
 
