@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from torch import Tensor
 
@@ -174,12 +175,15 @@ def read_table(values: Any, name: str) -> Table:
     import narwhals
 
     values = unmasked(values)
-    table = narwhals.from_native(values, eager_only=True, allow_series=True, pass_through=True)
-    names = table.columns if isinstance(table, narwhals.DataFrame) else None
-    if isinstance(table, narwhals.DataFrame | narwhals.Series):
-        shape, columns = table.shape, [table] if names is None else list(table.iter_columns())
-    elif (array := np.asarray(values)).dtype.kind in "OmMSUT" and array.ndim in (1, 2):
-        shape, columns = array.shape, [array] if array.ndim == 1 else list(array.T)
+    table: Any = narwhals.from_native(values, eager_only=True, allow_series=True, pass_through=True)
+    names: list[Any] | None = None
+    columns: list[Any]
+    if isinstance(table, narwhals.DataFrame):
+        names, columns = table.columns, list(table.iter_columns())
+    elif isinstance(table, narwhals.Series):
+        columns = [table]
+    elif not scipy.sparse.issparse(values) and (table := np.asarray(values)).dtype.kind not in "biufc":
+        columns = list(table.reshape(-1, table.shape[-1] if table.ndim > 1 else 1).T)
     else:
         return _of_numbers(torch.tensor(_numbers(values), device="cpu"))
     parts, kinds = [], []
@@ -191,7 +195,7 @@ def read_table(values: Any, name: str) -> Table:
             raise refusal(f"Column {label!r} of {name} must be converted to numbers: {error}") from error
         parts.append(part)
         kinds.append(kind)
-    return Table(torch.from_numpy(np.array(parts).T.reshape(shape).copy()), Schema(names, kinds))
+    return Table(torch.from_numpy(np.array(parts).T.reshape(table.shape).copy()), Schema(names, kinds))
 
 
 def _of_numbers(floats: Tensor) -> Table:
@@ -218,11 +222,11 @@ def _read_column(column: Any) -> tuple[np.ndarray, Kind]:
 
 def _in_days(value: Any) -> tuple[Any, Kind]:
     """Of one entry of a column, or of a whole array of NumPy's dates or durations."""
+    if (code := getattr(value, "dtype", np.dtype(object)).kind) == "m":
+        return value / np.timedelta64(1, "D"), Kind.DURATIONS
+    if code == "M":
+        return (value - np.datetime64(EPOCH, "D")) / np.timedelta64(1, "D"), Kind.DATES
     match value:
-        case np.ndarray() | np.datetime64() | np.timedelta64():
-            if value.dtype.kind == "m":
-                return value / np.timedelta64(1, "D"), Kind.DURATIONS
-            return (value - np.datetime64(EPOCH, "D")) / np.timedelta64(1, "D"), Kind.DATES
         case datetime(tzinfo=None):
             return (value - EPOCH) / timedelta(days=1), Kind.DATES
         case datetime():

@@ -71,7 +71,7 @@ class _Estimator(BaseEstimator):
         per_row = {name: as_vector(value, name, len(x)) for name, value in options.items() if np.ndim(value)}
         for start in range(0, len(x), ROWS_PER_PREDICTION):
             rows = slice(start, start + ROWS_PER_PREDICTION)
-            given = options | {name: values[rows] for name, values in per_row.items()}
+            given: dict[str, Any] = options | {name: values[rows] for name, values in per_row.items()}
             prediction = self.model_.predict(x[rows], **self._predict_options, **given)
             parts.append([getattr(prediction, field) for field in fields])
         return [torch.cat(column).numpy(force=True) for column in zip(*parts, strict=True)]

@@ -51,6 +51,11 @@ def test_times_become_days_in_any_container(name):
         np.testing.assert_array_equal(read_inputs(beside).values, NUMBERS)
 
 
+def test_a_single_date_is_one_row():
+    for x in TIMES[0], TIMES[0].to_datetime64(), ZONED[0].to_pydatetime():
+        assert read_inputs(x).values.tolist() == [[DAYS[0]]]
+
+
 def test_days_and_months_and_single_precision_beside_them():
     months = np.array(["1970-02", "1969-12"], "datetime64[M]")
     for x in months, months.astype("datetime64[D]").tolist(), list(months):
