@@ -14,7 +14,7 @@ from gpyx.kernels import cross
 from gpyx.vecchia.backends.torch import pairs
 from tests.conftest import NEEDS_GPU
 from tests.simulated_gpu import GPU, simulated_gpu
-from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
 
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 5e-3}
 
@@ -100,7 +100,8 @@ def exercise(model, new_x):
 def assert_same_results(actual, expected, device, tolerance):
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours.device, ours.dtype) == (device, theirs.dtype)
-        assert_near(ours, theirs, tolerance)
+        # Variances are among the results that are positive throughout.
+        (assert_each_near if (theirs > 0).all() else assert_near)(ours, theirs, tolerance)
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -141,6 +142,8 @@ def test_ready_made_model(name, dtype, gpu):
     def predict(model, x):
         prediction = model.predict(x[:9] + 0.01, noise=False)
         assert prediction.sample(2).device == x.device
+        if (observed := model.predict(x[:3], noise=not model.observations.is_gaussian)).mean.dim() == 1:
+            assert observed.interval()[0].device == observed.crps(observed.mean).device == x.device
         return prediction.mean, prediction.variance
 
     x, y = wave(60, dtype=dtype)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gpyx
-from tests.support import StockGP, assert_near, log_likelihood, wave
+from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import gradients, log_density, matern
 
 BASES = {
@@ -65,8 +65,8 @@ def test_only_aliased_and_empty_columns_have_infinite_errors(kind, options):
         for basis in (dummies, lambda x: dummies(x)[:, 1:4])
     )
     assert undetermined(full) == [0, 1, 2, 4] and undetermined(reduced) == []
-    assert_near(full.mean_module.beta_covariance[3, 3], reduced.mean_module.beta_covariance[2, 2], 1e-6)
     actual, expected = (model.predict(x[:5] + 0.1) for model in (full, reduced))
+    assert_near(full.mean_module.beta_covariance[3, 3], reduced.mean_module.beta_covariance[2, 2], 1e-6)
     torch.testing.assert_close((actual.mean, actual.variance), (expected.mean, expected.variance))
 
 
@@ -132,5 +132,5 @@ def test_predictions_carry_the_uncertainty_of_beta():
     gain = torch.linalg.solve(vague[:30, :30], vague[:30, 30:]).T
     prediction = model.predict(new_x)
     assert_near(prediction.mean, gain @ y, 1e-5)
-    assert_near(prediction.variance, (vague[30:, 30:] - gain @ vague[:30, 30:]).diagonal(), 1e-5)
-    assert_near(prediction.sample(20_000).var(0), prediction.variance, 0.05)
+    assert_each_near(prediction.variance, (vague[30:, 30:] - gain @ vague[:30, 30:]).diagonal(), 1e-5)
+    assert_each_near(prediction.sample(20_000).var(0), prediction.variance, 0.05)

@@ -7,7 +7,6 @@ import gpytorch
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
-from gpytorch.utils.warnings import GPInputWarning
 
 import gpyx
 from gpyx.sklearn import FICRegressor, RVMRegressor, VecchiaRegressor
@@ -88,7 +87,8 @@ class StockLoop:
 
     @torch.no_grad()
     def predict(self, x, *, noise=True):
-        with warnings.catch_warnings(action="ignore", category=GPInputWarning):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The input matches the stored training data")
             latent = self.model.eval()(x)
         return self.model.likelihood(latent) if noise else latent
 

@@ -85,7 +85,7 @@ def test_prior_density_and_samples_respect_the_mask():
     expected = torch.distributions.Normal(0.0, weights.new_tensor([0.5, 2.0])).log_prob(weights[::2]).sum()
     assert isinstance(prior, gpytorch.priors.Prior)
     assert_near(prior.log_prob(weights), expected)
-    assert_near(prior.rsample((20_000,)).std(0), weights.new_tensor([0.5, 0.0, 2.0]), 0.02)
+    assert_each_near(prior.rsample((20_000,)).std(0), weights.new_tensor([0.5, 0.0, 2.0]), 0.02)
     with pytest.raises(ValueError, match="positive"):
         prior.alpha = -1.0
 

@@ -14,7 +14,7 @@ from gpyx.fic.kernel import FICKernel
 from gpyx.vecchia.backends import choice as backends
 from gpyx.vecchia.graph.points import PointSet
 from gpyx.vecchia.graph.rules import Graph, GraphRule
-from tests.support import StockGP, assert_near, load_reference, log_likelihood, wave
+from tests.support import StockGP, assert_covariance_near, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import (
     gradients,
     graph_of,
@@ -153,7 +153,7 @@ def test_stored_groups_give_the_likelihood_of_gpgp(backend, monkeypatch):
     value = log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)
     assert_near(value, case["grouped_loglik_profile"], 1e-8)
     assert_near(mean.beta, case["grouped_beta"], 1e-8)
-    assert_near(mean.beta_covariance, case["grouped_beta_cov"], 1e-8)
+    assert_covariance_near(mean.beta_covariance, case["grouped_beta_cov"], 1e-8)
     scaled = kernel.base_kernel
     raws = (scaled.raw_outputscale, scaled.base_kernel.raw_lengthscale, model.likelihood.raw_noise)
     slopes = [by / raw.sigmoid() for by, raw in zip(torch.autograd.grad(value, raws), raws, strict=True)]

@@ -8,7 +8,7 @@ import torch
 import gpyx
 from gpyx.observations import laplace
 from gpyx.vecchia.factor.batch import Batch
-from tests.support import StockGP, assert_near, load_reference, log_likelihood, wave
+from tests.support import StockGP, assert_each_near, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import gradients, matern, reference_kernel
 
 FAMILIES = ["bernoulli", "poisson", "gamma", "negative_binomial", "beta"]
@@ -80,7 +80,7 @@ def test_families_agree_with_their_distributions(family):
     mean, variance = torch.tensor([[0.7], [0.3]]).double()
     draws = definition.distribution(mean + variance.sqrt() * torch.randn(400_000)).sample()
     assert_near(definition.predictive_mean(mean, variance)[0], draws.mean(), 0.01)
-    assert_near(definition.predictive_variance(mean, variance)[0], draws.var(), 0.02)
+    assert_each_near(definition.predictive_variance(mean, variance)[0], draws.var(), 0.02)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

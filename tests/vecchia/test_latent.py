@@ -13,7 +13,16 @@ from gpyx.vecchia.latent import fill_in
 from gpyx.vecchia.predict.latent import LatentCovariance
 from gpyx.vecchia.predict.regression import Link, Regression
 from gpyx.vecchia.predict.regression import TestSets as Sets
-from tests.support import LargestTensor, StockGP, assert_near, load_reference, log_likelihood, wave
+from tests.support import (
+    LargestTensor,
+    StockGP,
+    assert_covariance_near,
+    assert_each_near,
+    assert_near,
+    load_reference,
+    log_likelihood,
+    wave,
+)
 from tests.vecchia.oracles import dense_factor, gradients, log_density, matern, reference_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:The input matches the stored training data")
@@ -62,6 +71,7 @@ def test_nested_sets_match_gpvecchia_without_fill_in(backend):
     assert not system_of(model, "latent")[0].plan.has_fill
     posterior = model.eval()(case["x"])
     assert_near(posterior.mean, case["latent_train_mean"], 1e-6)
+    # A test point that repeats a training point gets a floor on its variance, so this error is absolute.
     assert_near(posterior.variance, case["latent_train_var"], 1e-6)
 
 
@@ -97,11 +107,11 @@ def test_posteriors_match_gpvecchia_on_its_own_test_sets(variant, key, backend):
         1e-8,
     )
     covariance = LatentCovariance.of(regression._replace(links=links[:1]), system, torch.float64)
-    assert_near(covariance.diagonal(), case[f"{key}_test_var"], 1e-8)
+    assert_each_near(covariance.diagonal(), case[f"{key}_test_var"], 1e-8)
 
     at_data = gpvecchia_model(case, prediction=variant).eval()(case["x"])
     assert_near(at_data.mean, case[f"{key}_train_mean"], 1e-6)
-    assert_near(at_data.variance, case[f"{key}_train_var"], 1e-6)
+    assert_each_near(at_data.variance, case[f"{key}_train_var"], 1e-6)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -133,19 +143,19 @@ def test_predictions_are_consistent_and_near_the_exact_ones(options, backend, de
     prediction, exact = model(new_x), StockGP(x, y, matern(), noise=0.01).eval()(new_x)
     covariance = prediction.covariance_matrix
     assert_near(prediction.mean, exact.mean, 0.02)
-    assert_near(covariance, exact.covariance_matrix, 0.05)
-    assert_near(model(new_x).variance, covariance.diagonal())
+    assert_covariance_near(covariance, exact.covariance_matrix, 0.05)
+    assert_each_near(model(new_x).variance, covariance.diagonal())
     slopes = [
         torch.autograd.grad(v.log().sum(), new_x)[0] for v in (model(new_x).variance, covariance.diagonal())
     ]
     assert_near(*slopes, 1e-6)
-    assert_near(
+    assert_covariance_near(
         model.likelihood(model(new_x)).sample(torch.Size([4000])).T.cov(),
         covariance + 0.01 * torch.eye(80).to(x),
         0.1,
     )
     sets = new_x.view(10, 8, 2)[:2]
-    assert_near(model(sets).covariance_matrix[1], model(sets[1]).covariance_matrix, 1e-6)
+    assert_covariance_near(model(sets).covariance_matrix[1], model(sets[1]).covariance_matrix, 1e-6)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -202,5 +212,5 @@ def test_sgv_predicts_a_gap_like_the_exact_gp_on_either_side_of_the_fill_limit(e
         StockGP(x[~is_hidden], y[~is_hidden], kernel).eval()(x[is_hidden])
         for kernel in (gpyx.VecchiaKernel(matern(), 20, variant="sgv"), matern())
     )
-    assert_near(ours.variance, exact.variance, 0.1)
+    assert_each_near(ours.variance, exact.variance, 0.1)
     assert ((ours.mean - exact.mean).abs() < 0.5 * exact.stddev).all()
