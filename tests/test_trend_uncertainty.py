@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gpyx
-from tests.support import LargestTensor, StockGP, assert_near, wave
+from tests.support import LargestTensor, StockGP, assert_covariance_near, assert_each_near, assert_near, wave
 from tests.vecchia.oracles import matern
 
 (X, Y), NEW_X = wave(30), wave(5, seed=1)[0] + 1
@@ -41,23 +41,23 @@ def test_predictions_are_those_of_a_vague_prior_on_beta(kernel):
     model, new_x = trend_model(kernel, network=torch.nn.Tanh()), NEW_X.clone().requires_grad_()
     posterior, (mean, covariance) = model(new_x), under_a_vague_prior(model, new_x)
     assert_near(posterior.mean, mean, 1e-5)
-    assert_near(posterior.covariance_matrix, covariance, 1e-5)
+    assert_covariance_near(posterior.covariance_matrix, covariance, 1e-5)
     slopes = [
         torch.autograd.grad(total, new_x)[0] for total in (posterior.variance.sum(), covariance.trace())
     ]
     assert_near(*slopes, 1e-4)
     noisy = model.likelihood(posterior)
-    assert_near(noisy.sample(torch.Size([20_000])).var(0), covariance.diagonal() + 0.1, 0.05)
+    assert_each_near(noisy.sample(torch.Size([20_000])).var(0), covariance.diagonal() + 0.1, 0.05)
     with torch.no_grad():
         model.train().eval()(NEW_X)
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert_near(other(NEW_X).variance, posterior.variance)
+        assert_each_near(other(NEW_X).variance, posterior.variance)
 
 
 @each_kernel
 def test_batches_of_test_rows_equal_separate_predictions(kernel):
     model, sets = trend_model(kernel), torch.stack([NEW_X, 2 * NEW_X])
-    assert_near(model(sets).variance, torch.stack([model(rows).variance for rows in sets]))
+    assert_each_near(model(sets).variance, torch.stack([model(rows).variance for rows in sets]))
 
 
 @each_kernel
@@ -77,7 +77,7 @@ def test_a_batch_of_targets_equals_separate_models(kernel):
     targets = torch.stack([Y, Y.flip(0)])
     together, apart = trend_model(kernel, targets)(NEW_X), [trend_model(kernel, y)(NEW_X) for y in targets]
     assert_near(together.mean, torch.stack([each.mean for each in apart]))
-    assert_near(together.variance, torch.stack([each.variance for each in apart]))
+    assert_each_near(together.variance, torch.stack([each.variance for each in apart]))
 
 
 @pytest.mark.parametrize("family", [None, "poisson"])

@@ -79,15 +79,11 @@ class PredictionStrategy:
 
     def with_columns(self, columns: Tensor) -> Self:
         """A copy whose `predict` treats `columns`, `(*batch, n, k)`, as further targets."""
-        result = copy(self)
-        result.append_columns(columns.detach() if self._detach else columns)
-        return result
-
-    def append_columns(self, columns: Tensor) -> None:
-        """Have `predict` treat `columns`, `(*batch, n, k)`, as further targets."""
         *rest, residuals = self._data
-        self._data = (*rest, torch.cat([residuals, columns.expand(*residuals.shape[:-1], -1)], -1))
-        self._posteriors.clear()
+        columns = (columns.detach() if self._detach else columns).expand(*residuals.shape[:-1], -1)
+        result = copy(self)
+        result._data, result._posteriors = (*rest, torch.cat([residuals, columns], -1)), {}
+        return result
 
     def predict(self, features: Tensor) -> tuple[Tensor, LinearOperator]:
         """`Posterior.predict`, with the residuals as the first column."""
