@@ -132,7 +132,7 @@ class Beta(Family):
     def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
         parameters = self.shape.item() * torch.stack([latent, -latent]).sigmoid()
         a, b = parameters.clamp_min(torch.finfo(latent.dtype).tiny).numpy()
-        return generator.beta(a, b)
+        return generator.beta(a, b, size=latent.shape)
 
     def gradient_and_weight(self, y: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         a, b = self.shape * latent.sigmoid(), self.shape * (-latent).sigmoid()
