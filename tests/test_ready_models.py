@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 import gpyx
+from gpyx import sklearn as estimators
 from gpyx.fitting import fit as fitting
 from gpyx.fitting import warm_start
 from tests.support import assert_near, wave
@@ -111,3 +113,12 @@ def test_the_variant_in_use_shows_before_any_fit():
     model = gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli", num_neighbors=5)
     assert "variant='latent'" in repr(model)
     assert "variant='latent'" in model.summary(standard_errors=False).title
+
+
+@pytest.mark.parametrize("name", ["VecchiaRegressor", "VecchiaClassifier", "FICRegressor"])
+def test_an_estimator_that_does_not_converge_warns_once(name, monkeypatch):
+    monkeypatch.setattr(fitting, "minimize", lambda _, start, *args, **options: (start, False))
+    x, y = wave(30)
+    with pytest.warns(ConvergenceWarning) as caught:
+        getattr(estimators, name)().fit(x.numpy(), (y > 0).numpy())
+    assert len(caught) == 1

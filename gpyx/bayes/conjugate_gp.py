@@ -132,9 +132,10 @@ class ConjugateGP(ReadyModel):
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         return fit_ready_model(optimizer)
 
-    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> StudentPrediction:
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True, **per_row: Any) -> StudentPrediction:
         """As for `VecchiaGP`, with the uncertainty of s too."""
-        return StudentPrediction(super().predict(x, noise=noise, joint=joint), 2 * self.posterior_shape)
+        normal = super().predict(x, noise=noise, joint=joint, **per_row)
+        return StudentPrediction(normal, 2 * self.posterior_shape)
 
     def _standard_errors(self) -> dict[str, Tensor]:
         """Posterior standard deviations. The lengthscale is chosen and not estimated, so it has none."""

@@ -99,8 +99,7 @@ class _Potential:
     def __call__(self, sites: dict[str, Tensor]) -> Tensor:
         z = sites["z"]
         point = self._evaluate(self.position(z))
-        gradient = point.gradient if point.value < np.inf else np.zeros(len(z))
-        return point.value + (z - z.detach()) @ torch.from_numpy(gradient @ self._root)
+        return point.value + (z - z.detach()) @ torch.from_numpy(point.gradient @ self._root)
 
     def position(self, z: Tensor) -> np.ndarray:
         return self._mode + z.detach().numpy() @ self._root.T

@@ -161,7 +161,8 @@ def try_step(vector: ParameterVector, objective: Objective, position: np.ndarray
     Any other error, such as a refusal or a bug in a kernel, is raised.
     """
     try:
-        return evaluate(vector, objective, position)
+        if (point := evaluate(vector, objective, position)).value < np.inf:
+            return point
     except NanError, NotPSDError, NumericalError, torch.linalg.LinAlgError:
         pass
     except ValueError:

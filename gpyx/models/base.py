@@ -80,10 +80,6 @@ class ReadyModel(PredictionMixin, ExactGP):
         """The columns, if `x` was a data frame."""
         return self.schema.names
 
-    @feature_names.setter
-    def feature_names(self, names: list[Any] | None) -> None:
-        self.schema = replace(self.schema, names=names)
-
     def forward(self, x: Tensor) -> MultivariateNormal:
         return MultivariateNormal(self.mean_module(x), self.covar_module(x))
 
@@ -127,12 +123,9 @@ class ReadyModel(PredictionMixin, ExactGP):
         # The work moves parameters and changes dtypes, and another thread may be predicting.
         copy = deepcopy(self.eval())
         errors = copy._standard_errors() if standard_errors else {}
-        result = Summary(
-            hyperparameter_estimates(self, errors, self.feature_names) | copy._linear_estimates()
-        )
-        result.title = (
-            f"{type(self).__name__} on {len(self.train_targets):,} rows ({self.covar_module.extra_repr()})"
-        )
+        result = Summary(hyperparameter_estimates(self, errors, self.schema.names) | copy._linear_estimates())
+        options = self.covar_module.extra_repr()
+        result.title = f"{type(self).__name__} on {len(self.train_targets):,} rows ({options})"
         return result
 
     def _standard_errors(self) -> dict[str, Tensor]:
@@ -180,14 +173,15 @@ class ReadyModel(PredictionMixin, ExactGP):
     @torch.no_grad()
     def _trend_strategy(self) -> PredictionStrategy:
         """A strategy that also predicts the trend's columns, rebuilt when what it rests on has changed."""
-        (x,) = self.train_inputs
+        (x,), columns = self.train_inputs, self.mean_module.columns
+        return self._predictor.get(self._state, lambda: self._renew_strategy().with_columns(columns(x)))
 
-        def build() -> PredictionStrategy:
-            arguments = ([x], self._get_train_prior_distribution([x]), self.train_targets, self.likelihood)
-            self.prediction_strategy = self.covar_module.prediction_strategy(*arguments)
-            return self.prediction_strategy.with_columns(self.mean_module.columns(x))
-
-        return self._predictor.get(self._state, build)
+    def _renew_strategy(self) -> PredictionStrategy:
+        """Build the one that `model(x)` and `get_fantasy_model` use."""
+        x = list(self.train_inputs)
+        arguments = (x, self._get_train_prior_distribution(x), self.train_targets, self.likelihood)
+        self.prediction_strategy = strategy = self.covar_module.prediction_strategy(*arguments)
+        return strategy
 
     def _state(self) -> list[Tensor | str]:
         """All that a prediction rests on."""

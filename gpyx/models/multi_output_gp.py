@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gpytorch.kernels import AdditiveKernel, Kernel
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.output_mean import MultiOutputMean
@@ -95,7 +96,7 @@ class MultiOutputGP(ReadyModel):
         return self.covar_module.base_kernel(select_active_dims(self.covar_module, rows)).to_dense().detach()
 
     def predict(
-        self, x: Any, *, noise: Any = True, joint: bool = True, output: int | None = None
+        self, x: Any, *, noise: Any = True, joint: bool = True, output: int | None = None, **per_row: Any
     ) -> Prediction:
         """Predict at the locations `x`, with the uncertainty of `beta`. Puts the model in eval mode.
 
@@ -106,13 +107,11 @@ class MultiOutputGP(ReadyModel):
             output: The one output to predict, which gives shapes `(t,)`. By default all, jointly: `(t, q)`.
         """
         x, q = new_inputs(x, self.train_inputs[0][:, :-1], self.schema), self.num_outputs
-        if output is None:
-            return MultiOutputPrediction(
-                super().predict(_with_all_outputs(x, q), noise=noise, joint=joint), q
-            )
-        if output not in range(q):
+        if output is not None and output not in range(q):
             raise ValueError(f"output is a column of y, from 0 to {q - 1}; got {output!r}.")
-        return super().predict(torch.cat([x, x.new_full((len(x), 1), output)], -1), noise=noise, joint=joint)
+        rows = _with_all_outputs(x, q) if output is None else pad(x, (0, 1), value=output)
+        prediction = super().predict(rows, noise=noise, joint=joint, **per_row)
+        return MultiOutputPrediction(prediction, q) if output is None else prediction
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         outputs = self.train_inputs[0][:, -1].long()

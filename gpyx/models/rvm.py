@@ -9,7 +9,6 @@ from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel, RBFKernel
 from gpytorch.means import ConstantMean
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
 from gpyx.data import Schema, encode_labels, new_inputs, training_data
@@ -22,10 +21,9 @@ from gpyx.models.summary import Estimate, Summary, estimates
 from gpyx.observations.gaussian import GaussianNoise
 from gpyx.observations.labels import Labels, NoLikelihood
 from gpyx.results.prediction import Prediction
-from gpyx.rvm.classifier import ClassPosterior, class_posterior
+from gpyx.rvm.classifier import class_posterior
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
 from gpyx.rvm.likelihood import RVMLikelihood
-from gpyx.rvm.posterior import WeightPosterior
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.recipe import Limits, Recipe
 from gpyx.rvm.search.design import MAX_ENTRIES
@@ -92,7 +90,7 @@ class RVM(ReadyModel):
         observations = (
             GaussianNoise.of(data, noise, RVMLikelihood, signal_share=0.0)
             if classes is None
-            else Labels(NoLikelihood(), classes)
+            else Labels(NoLikelihood(likelihood), classes)
         )
         super().__init__(data, observations, ConstantMean().requires_grad_(False), covar_module)
         self.learn_kernel, self.max_vectors = learn_kernel, max_vectors
@@ -138,36 +136,26 @@ class RVM(ReadyModel):
             warnings.warn(message, stacklevel=3)
         return result
 
-    def predict(self, x: Any, *, noise: Any = True, joint: bool = True) -> Prediction:
-        """Predict at the rows of `x` from the relevance vectors alone. Puts the model in eval mode.
+    def predict(self, x: Any, *, noise: Any = True, joint: bool = True, **per_row: Any) -> Prediction:
+        """As for `VecchiaGP`, from the relevance vectors alone, so `joint` has no effect.
 
-        Args:
-            x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
-            noise: In regression: True for new observations, False for the latent function, or the noise
-                variances of the new rows, as a number or `(t,)`.
-            joint: Without effect, since no row's prediction depends on the others.
-
-        Returns:
-            A `Prediction`, or for a classifier a `ClassPrediction`.
+        A classifier gives the probabilities of its classes, whatever `noise` is.
         """
-        x = new_inputs(x, self.train_inputs[0], self.schema)
-        self.eval()
-        posterior = self._posterior()
+        if self.classes is None:
+            return super().predict(x, noise=noise, **per_row)
+        x, posterior = new_inputs(x, self.train_inputs[0], self.schema), self.eval()._posterior()
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
-            if isinstance(posterior, ClassPosterior):
-                return posterior.predict(x)
-            means, covariance = posterior.predict(x)
-            added_noise = DiagLinearOperator(self.observations.new_rows(x, noise)[1])
-            return Prediction(self.mean_module.constant + means[:, 0], [covariance, added_noise])
+            return posterior.predict(x, **per_row)
 
-    def get_fantasy_model(self, inputs: Any, targets: Tensor, **kwargs: Any) -> RVM:
+    def _predict_latent(self, x: Tensor, joint: bool) -> tuple[Tensor, list[Any]]:
+        means, covariance = self._posterior().predict(x)
+        return self.mean_module.constant + means[:, 0], [covariance]
+
+    def get_fantasy_model(self, *args: Any, **kwargs: Any) -> RVM:
         """As in GPyTorch, whose strategy `predict` has no need to build."""
         if not self.training:
-            x = list(self.train_inputs)
-            prior = self._get_train_prior_distribution(x)
-            strategy = self.covar_module.prediction_strategy(x, prior, self.train_targets, self.likelihood)
-            self.prediction_strategy = strategy
-        return super().get_fantasy_model(inputs, targets, **kwargs)
+            self._renew_strategy()
+        return super().get_fantasy_model(*args, **kwargs)
 
     def summary(self, *, standard_errors: bool = True) -> Summary:
         """The kernel, the noise and the weights. Their errors take the precisions `alpha` as known."""
@@ -220,8 +208,8 @@ class RVM(ReadyModel):
         return replace(observations, noise_bounds=noise_bounds(self.likelihood))
 
     @torch.no_grad()
-    def _posterior(self) -> WeightPosterior | ClassPosterior:
-        """Rebuilt when anything that it rests on has changed."""
+    def _posterior(self) -> Any:
+        """A `WeightPosterior` or a `ClassPosterior`, rebuilt when anything that it rests on has changed."""
 
         def build() -> Any:
             kernel, data = self.covar_module, self._search_data()

@@ -12,8 +12,9 @@ from gpyx.observations.model import ObservationModel
 class NoLikelihood(_GaussianLikelihoodBase):
     """`ExactGP` insists on a likelihood of this base. It has no parameters, only a checkpoint's keys."""
 
-    def __init__(self) -> None:
+    def __init__(self, family_name: str) -> None:
         super().__init__(noise_covar=nn.Module())
+        self.family_name = family_name
         self.noise_covar.register_buffer("raw_noise", zeros(1))
         self.noise_covar.raw_noise_constraint = GreaterThan(0.0)
 

@@ -58,7 +58,7 @@ def _fit_stock_model(kernel: VecchiaKernel, optimizer: Optimizer) -> FitResult:
         mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
         for size in MINIBATCH_SIZES:
             if MINIBATCH_MARGIN * len(ParameterVector(model).get()) <= size <= n / MINIBATCH_MARGIN:
-                objective = partial(mll, random_rows(model, size).sort().values)
+                objective = partial(mll.forward, random_rows(model, size).sort().values)
                 tolerance = WARM_START_TOLERANCE * n / size
                 optimizer.maximize(objective, tolerance=tolerance, max_steps=MINIBATCH_STEPS)
     return _finish(optimizer)
