@@ -58,6 +58,10 @@ DIFFERENCES = {
     ),
     "GreaterThan.*Interval": lambda: (with_noise(GreaterThan(0.1)), with_noise(Interval(0.1, 9.0))),
     "transform=None": lambda: (with_noise(GreaterThan(0.1, transform=None)), with_noise(GreaterThan(0.1))),
+    "bernoulli.*categorical": lambda: (
+        gpyx.RVM(X, COUNTS, likelihood=name) for name in ("bernoulli", "categorical")
+    ),
+    "gaussian.*bernoulli": lambda: (gpyx.RVM(X, COUNTS), gpyx.RVM(X, COUNTS, likelihood="bernoulli")),
     "train_inputs": lambda: (gpyx.RVM(X, Y), gpyx.RVM(*OTHER)),
     "train_targets": lambda: (gpyx.RVM(X, Y), gpyx.RVM(X, -Y)),
     "RBFKernel.*MaternKernel": lambda: (stock(), stock(Mixed, MaternKernel)),
