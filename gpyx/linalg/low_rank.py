@@ -228,7 +228,10 @@ class _GramLogdet(torch.autograd.Function):
         by_targets, inverse = residuals @ (by_gram + by_gram.mT), lower_inverse(factor)
         # Kernels store a factor transposed, so its gradient is built in that layout, which spares a copy.
         by_whitened = (2 * by_logdet[..., None, None] * inverse.mT) @ (inverse @ whitened.mT)
-        by_whitened -= (mean @ by_targets.mT).sum_to_size(by_whitened.shape)
+        if by_targets.dim() == 2:
+            by_whitened.addmm_(mean, by_targets.mT, alpha=-1)
+        else:
+            by_whitened -= (mean @ by_targets.mT).sum_to_size(by_whitened.shape)
         return by_whitened.mT, by_targets
 
 

@@ -1,8 +1,8 @@
 """A one-thread float64 matrix product on AVX-512 or AVX2 registers, which can skip a triangle.
 
-No library serves as well; with either, FIC's step on an AMD processor is well over 15% slower. Torch offers
-no triangular product, and its MKL uses half the register width there. SciPy's BLAS has `dtrmm`, but `dsyrk`
-takes no weights of both signs, and its wrappers hold the GIL, so our threads would run one at a time.
+No library serves as well. Torch offers no triangular product, and its MKL uses half the register width on AMD
+processors. SciPy's BLAS has `dtrmm` and `dsyrk`, but its wrappers hold the GIL, so our threads would run one
+at a time; and `dsyrk` takes no weights of both signs, which FIC's gradient has.
 """
 
 from typing import Any
