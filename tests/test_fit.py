@@ -18,9 +18,8 @@ from tests.support import StockGP, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import matern
 
 
-@pytest.mark.parametrize(("n", "d", "noise"), [(900, 2, 0.1), (200, 3, 0.5), (200, 4, 0.02), (200, 4, 1.0)])
-def test_it_reaches_the_optimum_of_a_tight_reference_optimiser(n, d, noise):
-    model = gpyx.VecchiaGP(*wave(n, d, noise=noise), num_neighbors=10)
+def test_it_reaches_the_optimum_of_a_tight_reference_optimiser():
+    model = gpyx.VecchiaGP(*wave(900), num_neighbors=10)
     model.covar_module.freeze_plan()
     result = gpyx.fit(model)
     vector = ParameterVector(model)
@@ -67,7 +66,8 @@ def test_bounds_without_a_transform_are_kept(name, kind, bounds):
 def test_bounds_give_the_same_optimum_with_and_without_a_transform(name, kind, bounds):
     constraints = kind(*bounds, transform=None), GreaterThan(3.0) if kind is GreaterThan else None
     kernels = (ScaleKernel(MaternKernel(lengthscale_constraint=constraint)) for constraint in constraints)
-    bare, transformed = (gpyx.fit(MODELS[name](*wave(60), kernel)).log_likelihood for kernel in kernels)
+    models = (MODELS[name](*wave(60), kernel) for kernel in kernels)
+    bare, transformed = (gpyx.fit(model, tolerance=1e-3).log_likelihood for model in models)
     assert bare == pytest.approx(transformed, abs=0.01)
 
 

@@ -31,9 +31,6 @@ type Objective = Callable[[], Tensor]
 WARM_START_TOLERANCE = 0.5
 """In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
 
-CAUTION = 8.0
-"""Where the user's tolerance holds, the factor by which L-BFGS may underrate the gain that is left."""
-
 ROUND_STEPS = (10, 20, 40, None, None)
 """The most steps between checks of a kernel's plan: few at first, when the metric changes most."""
 
@@ -50,7 +47,7 @@ class FitResult:
 
     Attributes:
         log_likelihood: The total over rows, in the data's units, without priors.
-        converged: Whether less than the tolerance was left to gain.
+        converged: Whether the optimiser expected less than the tolerance from further steps.
         num_steps: Optimiser steps, those of the warm start included.
         standard_errors: By parameter name, in the parameter's own units, if they were asked for.
     """
@@ -109,7 +106,6 @@ class Optimizer:
                 tolerance=tolerance or self.tolerance,
                 max_steps=max(0, min(max_steps or self.max_steps, self.max_steps - self.num_steps)),
                 on_step=accept,
-                caution=1.0 if tolerance else CAUTION,
             )
         finally:
             vector.set(best.position)
@@ -208,7 +204,8 @@ def fit(
         model: A ready-made model, or any `ExactGP`. Without a gpyx kernel it is factored densely.
         progress: Whether to show a progress bar. By default it appears on a terminal after two seconds.
         standard_errors: Whether to compute them, which takes two more gradients for each parameter.
-        tolerance: Stop when less than this many nats, in total, are left to gain.
+        tolerance: Stop when the optimiser expects to gain less than this many nats, in total. On a
+            ridge, several times more may be left.
         max_steps: Give up after this many steps.
     """
     with each_warning_once():

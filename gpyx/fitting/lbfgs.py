@@ -70,13 +70,11 @@ def minimize(
     tolerance: float,
     max_steps: int,
     on_step: Callable[[Point], None],
-    caution: float = 1.0,
 ) -> tuple[Point, bool]:
     """Minimise a negative log-likelihood per row, and return the best point and whether it converged.
 
     It has converged when a Newton step would gain less than `tolerance` nats in total, even if the
     directions not yet explored were as flat as one nat for a unit step. That keeps it going along ridges.
-    The gain that the remembered curvature predicts is first multiplied by `caution`.
     """
     point = start
     for steps_left in range(max_steps, -1, -1):
@@ -84,7 +82,7 @@ def minimize(
         direction = curvature.direction(gradient)
         likely_gain = -num_rows * gradient @ direction / 2
         possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows) / 2
-        if possible_gain < tolerance and (caution * likely_gain < tolerance or not curvature.pairs):
+        if possible_gain < tolerance and (likely_gain < tolerance or not curvature.pairs):
             return point, True
         if not steps_left:
             break
