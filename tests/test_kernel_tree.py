@@ -6,7 +6,7 @@ from gpytorch.kernels import IndexKernel, MaternKernel, PeriodicKernel, RBFKerne
 
 import gpyx
 from gpyx.kernels.cross import cross_covariance
-from gpyx.kernels.profiles import PROFILES, RBF, evaluate_in_place, evaluate_profile, stretch
+from gpyx.kernels.profiles import RBF, SLOPES, evaluate_in_place, evaluate_profile, stretch
 from gpyx.kernels.tree import metric_coordinates, output_indices, stationary_terms, summands
 from tests.support import assert_near
 
@@ -58,13 +58,13 @@ def test_other_products_are_not_stationary_terms():
         assert stationary_terms(PeriodicKernel() * factor, torch.rand(3, 2)) is None
 
 
-@pytest.mark.parametrize("profile", range(len(PROFILES)))
+@pytest.mark.parametrize("profile", range(len(SLOPES)))
 def test_both_forms_of_a_profile_agree_with_autograd(profile):
     squared = torch.logspace(-6, 2, 50, dtype=torch.float64, requires_grad=True)
     value, slope = evaluate_profile(profile, squared)
     torch.testing.assert_close(slope, torch.autograd.grad(value.sum(), squared)[0])
     in_place = evaluate_in_place(profile, squared.detach() * stretch(profile) ** 2)
-    torch.testing.assert_close((in_place[0], in_place[1] * PROFILES[profile].slope), (value, slope))
+    torch.testing.assert_close((in_place[0], in_place[1] * SLOPES[profile]), (value, slope))
     assert (in_place[0] is in_place[1]) == (profile == RBF)
 
 

@@ -16,7 +16,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
-from gpyx.kernels.profiles import MATERN_12, PROFILES, RBF, evaluate_in_place, stretch
+from gpyx.kernels.profiles import MATERN_12, RBF, SLOPES, evaluate_in_place, stretch
 from gpyx.kernels.tree import StationaryTerm, stationary_terms
 from gpyx.parallel.threads import share_chunks
 
@@ -228,7 +228,7 @@ class _Stationary(CrossKernel):
                     by_variance += (weights if profile == RBF else correlation.mul_(by_values)).sum((-2, -1))
                     by_variance += 0.0 if by_diagonal is None else by_diagonal.sum(-1)
                 if by_x is not None and by_z is not None:
-                    factor = variance * (2 * PROFILES[profile].slope / stretch(profile))
+                    factor = variance * (2 * SLOPES[profile] / stretch(profile))
                     by_z.addcmul_(_weighted_differences(z, weights @ chunk[..., 1:]), factor)
                     sums = (z[..., 1:].mT @ weights).mT
                     by_x[..., rows, :].addcmul_(_weighted_differences(chunk, sums), factor)

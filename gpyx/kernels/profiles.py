@@ -1,8 +1,8 @@
 """The stationary correlation functions that gpyx evaluates itself, with their derivatives.
 
-Each is a polynomial in s times exp(-s), where s is `rate` times the distance r (for RBF, times r^2):
+Each is a polynomial in s times exp(-s), where s is its rate times the distance r (for RBF, times r^2):
 
-    profile       correlation                 derivative by r^2, over `slope`
+    profile       correlation                 derivative by r^2, over its slope
     RBF           exp(-s)                     exp(-s)
     Matérn 1/2    exp(-s)                     exp(-s) / s
     Matérn 3/2    (1 + s) exp(-s)             exp(-s)
@@ -10,19 +10,14 @@ Each is a polynomial in s times exp(-s), where s is `rate` times the distance r 
 """
 
 from math import e, log2, sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Profile(NamedTuple):
-    rate: float
-    slope: float
-
-
 RBF, MATERN_12, MATERN_32, MATERN_52 = range(4)
-PROFILES = Profile(0.5, -1 / 2), Profile(1.0, -1 / 2), Profile(sqrt(3), -3 / 2), Profile(sqrt(5), -5 / 6)
+RATES = 0.5, 1.0, sqrt(3), sqrt(5)
+SLOPES = -1 / 2, -1 / 2, -3 / 2, -5 / 6
 MATERN_BY_SMOOTHNESS = {0.5: MATERN_12, 1.5: MATERN_32, 2.5: MATERN_52}
 
 LEAST_SQUARE = 1e-30
@@ -36,25 +31,26 @@ _MAX_HALVINGS = 200
 def evaluate_profile(profile: int, squared_distance: Any) -> tuple[Any, Any]:
     """Return the correlation and its derivative by the squared distance, elementwise.
 
-    With only arithmetic, `.exp()` and `.sqrt()`, this runs on tensors and, compiled by Numba, on SIMD lanes.
+    With only arithmetic, `.exp()` and `.sqrt()`, this runs on tensors, on Numba's SIMD lanes and in Triton.
+    The constants get no local names, since Triton would round those to float32.
     """
-    rate, slope = PROFILES[profile]
     if profile == RBF:
-        decay = (squared_distance * -rate).exp()
-        return decay, decay * slope
+        decay = (squared_distance * -RATES[profile]).exp()
+        return decay, decay * SLOPES[profile]
     distance = (squared_distance + LEAST_SQUARE).sqrt()
-    decay = (distance * -rate).exp()
+    decay = (distance * -RATES[profile]).exp()
     if profile == MATERN_12:
-        return decay, decay * slope / distance
-    linear = distance * rate + 1.0
+        return decay, decay * SLOPES[profile] / distance
+    linear = distance * RATES[profile] + 1.0
     if profile == MATERN_32:
-        return linear * decay, decay * slope
-    return (linear + squared_distance * (rate * rate / 3)) * decay, linear * decay * slope
+        return linear * decay, decay * SLOPES[profile]
+    quadratic = squared_distance * (RATES[profile] * RATES[profile] / 3)
+    return (linear + quadratic) * decay, linear * decay * SLOPES[profile]
 
 
 def stretch(profile: int) -> float:
     """The factor on coordinates that saves `evaluate_in_place` a multiplication."""
-    return sqrt(PROFILES[RBF].rate * log2(e)) if profile == RBF else PROFILES[profile].rate
+    return sqrt(RATES[RBF] * log2(e)) if profile == RBF else RATES[profile]
 
 
 def evaluate_in_place(profile: int, squared: Tensor) -> tuple[Tensor, Tensor]:
