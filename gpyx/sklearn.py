@@ -14,7 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from gpyx.data import Table, as_vector, new_inputs, read_table, unmasked
+from gpyx.data import Table, as_vector, new_inputs, read_with_roles, unmasked
 from gpyx.fitting.fit import fit
 from gpyx.models.base import ReadyModel
 from gpyx.models.fic_gp import FICGP
@@ -35,7 +35,8 @@ class _Estimator(BaseEstimator):
 
     def _read(self, X: Any, *, reset: bool) -> Table:
         """Convert as the models do, then check the shape and the names as scikit-learn does."""
-        values, schema = read_table(X, "X")
+        roles = [getattr(self, name, None) for name in ("covariates", "groups")]
+        values, schema = read_with_roles(X, "X", *roles)
         # The models refuse inputs that are not finite, and name the row and the column.
         array = check_array(
             values.numpy(force=True), dtype=np.float64, ensure_all_finite=False, estimator=self
@@ -137,6 +138,7 @@ class _Vecchia(_Estimator):
         *,
         num_neighbors: int = 30,
         basis: Any = "constant",
+        covariates: Any = None,
         ordering: str = "maximin",
         neighbors: str = "nearest",
         variant: str = "response",
@@ -144,6 +146,7 @@ class _Vecchia(_Estimator):
     ) -> None:
         self.kernel, self.num_neighbors, self.basis = kernel, num_neighbors, basis
         self.ordering, self.neighbors, self.variant, self.options = ordering, neighbors, variant, options
+        self.covariates = covariates
 
 
 class VecchiaRegressor(_Regressor, _Vecchia):
@@ -170,6 +173,7 @@ class FICRegressor(_Regressor):
         *,
         num_inducing: int = 500,
         basis: Any = "constant",
+        covariates: Any = None,
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
         approximation: str = "fic",
@@ -177,7 +181,7 @@ class FICRegressor(_Regressor):
     ) -> None:
         self.kernel, self.num_inducing, self.basis, self.active_set = kernel, num_inducing, basis, active_set
         self.learn_inducing_points, self.approximation = learn_inducing_points, approximation
-        self.options = options
+        self.covariates, self.options = covariates, options
 
 
 class _RVM(_Estimator):

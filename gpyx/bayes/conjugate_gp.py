@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpyx.bayes.conjugate_recipe import fit_ready_model
 from gpyx.bridge.means import BasisMean
-from gpyx.data import training_data
+from gpyx.data import read_inputs, training_data
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.starting_values import residual_variance
 from gpyx.guards.checks import checked_count, require_choice
@@ -43,6 +43,7 @@ class ConjugateGP(ReadyModel):
         y: `(n,)`. Rows where it is NaN are left out.
         kernel: R, with a lengthscale and no `ScaleKernel`. By default Matérn 3/2.
         basis: The trend, as for `BasisMean`.
+        covariates: As for `VecchiaGP`.
         lengthscale: A number, a list of candidates, or `(candidates, d)` for one a column. By default five
             candidates around the spread of each column.
         noise_ratio: The noise variance divided by s: a number, or a list of candidates.
@@ -60,6 +61,7 @@ class ConjugateGP(ReadyModel):
         kernel: Kernel | None = None,
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
+        covariates: Any = None,
         lengthscale: Any = None,
         noise_ratio: Any = DEFAULT_NOISE_RATIOS,
         prior_shape: float = 2.0,
@@ -69,14 +71,17 @@ class ConjugateGP(ReadyModel):
         **options: Any,
     ) -> None:
         require_choice(score, "score", ["crps", "rmspe"])
-        data = training_data(x, y)
+        data = training_data(read_inputs(x, covariates), y)
+        options["active_dims"] = data.schema.active_dims(options.get("active_dims"))
         d = data.x.shape[-1]
         kernel = default_kernel(d, 1.5, options.get("active_dims")).base_kernel if kernel is None else kernel
         if not kernel.has_lengthscale or kernel.batch_shape:
             raise ValueError("kernel must be one correlation with a lengthscale, without a ScaleKernel.")
         scaled = ScaleKernel(kernel, outputscale_constraint=Positive(torch.exp, torch.log))
         covar_module = vecchia_kernel(data, scaled, options)
-        super().__init__(data, GaussianNoise.of(data, None), BasisMean(basis, d), covar_module)
+        super().__init__(
+            data, GaussianNoise.of(data, None), BasisMean(basis, d, schema=data.schema), covar_module
+        )
         # The noise follows from its ratio, however small that is.
         self.likelihood.noise_covar.raw_noise_constraint.lower_bound.zero_()
         self.prior_shape = _positive(prior_shape, "prior_shape").item()

@@ -1,6 +1,7 @@
 """A linear trend whose coefficients are solved for instead of learned by gradient steps."""
 
 from collections.abc import Callable
+from math import log, pi
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from gpytorch.means import Mean
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from gpyx.bridge.covariates import Covariates
+from gpyx.data import Schema
 from gpyx.guards.checks import require_choice, require_finite
 from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.operator import inv_gram_logdet
@@ -26,19 +29,33 @@ class BasisMean(Mean):
         basis: `"none"`, `"constant"`, `"linear"` (1, x), `"quadratic"` (1, x, x^2), or a function from
             inputs `(*batch, n, d)` to columns `(*batch, n, p)`.
         input_size: d. Optional; it gives `beta` its length before the first evaluation.
+        schema: For a ready-made model: which columns are covariates or groups, which the basis does not see.
     """
 
     coefficients: Tensor
     coefficient_covariance: Tensor
     origin: Tensor
 
-    def __init__(self, basis: str | Callable[[Tensor], Tensor], input_size: int | None = None) -> None:
+    def __init__(
+        self,
+        basis: str | Callable[[Tensor], Tensor],
+        input_size: int | None = None,
+        *,
+        schema: Schema | None = None,
+    ) -> None:
         super().__init__()
         if not callable(basis):
             require_choice(basis, "basis", list(_DEGREES))
         self.basis = basis
         self._degree = -1 if callable(basis) else _DEGREES[basis]
-        size = 0 if self._degree < 0 else 1 + self._degree * (input_size or 0)
+        self._inputs: list[int] | slice = slice(None)
+        self._covariates = None
+        if schema is not None and (schema.covariates or schema.groups):
+            self._inputs, input_size = schema.inputs, len(schema.inputs)
+            # A function is expected to supply the constant.
+            self._covariates = Covariates(schema, has_constant=basis != "none")
+        self.schema = schema
+        size = self._num_covariates + (0 if self._degree < 0 else 1 + self._degree * (input_size or 0))
         self.register_buffer("origin", torch.zeros(1))
         self.register_buffer("coefficients", torch.zeros(size))
         self.register_buffer("coefficient_covariance", torch.zeros(size, size))
@@ -70,15 +87,29 @@ class BasisMean(Mean):
 
     def columns(self, x: Tensor) -> Tensor:
         """The columns, `(*batch, n, p)`, that `coefficients` multiply."""
+        return self.columns_about(x, self._origins)
+
+    def columns_about(self, x: Tensor, origin: Tensor) -> Tensor:
+        """`columns` about another origin, `(*batch, d)`, since the trend has none until it has seen rows."""
+        inputs = x[..., self._inputs]
         if callable(self.basis):
-            return (
-                torch.as_tensor(self.basis(x)).to(x).reshape(*x.shape[:-1], -1 if x.numel() else self._size)
-            )
-        if self._degree < 1:
-            return x.new_ones(*x.shape[:-1], self._degree + 1)
-        centred = x - self.origin.unsqueeze(-2)
-        powers = [centred**power for power in range(1, self._degree + 1)]
-        return torch.cat([torch.ones_like(centred[..., :1]), *powers], -1)
+            size = -1 if x.numel() else max(self._size - self._num_covariates, 0)
+            parts = [torch.as_tensor(self.basis(inputs)).to(x).reshape(*x.shape[:-1], size)]
+        else:
+            parts = [x.new_ones(*x.shape[:-1], int(self._degree >= 0))]
+        if self._degree > 0:
+            centred = inputs - origin[..., self._inputs].unsqueeze(-2)
+            parts += [centred**power for power in range(1, self._degree + 1)]
+        if self._covariates:
+            parts.append(self._covariates.columns(x, origin * self._is_centred))
+        return torch.cat(parts, -1)
+
+    def labels(self, schema: Schema) -> list[str]:
+        """A name for each entry of `beta`. The columns of a function go by their numbers."""
+        names = [schema.labels[column] for column in schema.inputs]
+        size = self._size - self._num_covariates
+        own = range(size) if callable(self.basis) else ["1", *names, *(f"{name}^2" for name in names)][:size]
+        return [*map(str, own), *(self._covariates.labels if self._covariates else [])]
 
     def forward(self, x: Tensor) -> Tensor:
         if self.coefficients.any():
@@ -89,12 +120,20 @@ class BasisMean(Mean):
         self._last_evaluation = (x, mean)
         return mean
 
-    def profile(self, covariance: LinearOperator, residuals: Tensor) -> tuple[Tensor, Tensor]:
+    @property
+    def rank(self) -> int:
+        """How many of the coefficients the rows of the latest likelihood determined."""
+        return self._size if self._span is None else int(self._span.directions.any(-1).sum())
+
+    def profile(
+        self, covariance: LinearOperator, residuals: Tensor, *, restricted: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Set `beta` to its best value at the inputs of the latest call.
 
         Args:
             covariance: Of the targets, `(*batch, n, n)`.
             residuals: The targets less a model mean that includes the latest call's result, `(*batch, n)`.
+            restricted: Whether to add log|H' inv(C) H / (2 pi)| to the log-determinant, as REML does.
 
         Returns:
             The quadratic form of the new residuals, and the log-determinant; both `(*batch,)`.
@@ -107,14 +146,18 @@ class BasisMean(Mean):
         weights = sums.weights(prior=~change.any(-2))
         self.coefficients = (change @ (ordinary + weights.mean.detach())).squeeze(-1).to(residuals)
         self.coefficient_covariance = (change @ weights.covariance.detach() @ change.mT).to(residuals)
-        return sums.inv_gram_logdet(weights)[0][..., 0, 0].to(residuals), sums.logdet
+        logdet = sums.logdet
+        if restricted:
+            rank = change.any(-2).sum(-1).to(weights.logdet)
+            logdet = logdet + (weights.logdet + self._span.logdet - rank * log(2 * pi)).to(logdet)
+        return sums.inv_gram_logdet(weights)[0][..., 0, 0].to(residuals), logdet
 
     def latest_design(self, num_rows: int) -> tuple[Tensor, Tensor]:
         """The columns and the result of the latest call. It moves the origin, so set `coefficients` next."""
         if self._last_evaluation is None or self._last_evaluation[1].shape[-1] != num_rows:
             raise ValueError("Call the model on its training inputs just before the marginal likelihood.")
         x, old_mean = self._last_evaluation
-        if self._degree > 0:
+        if self._is_centred:
             self.origin = (x.detach().amin(-2) + x.detach().amax(-2)) / 2
         columns = self.columns(x)
         require_finite(columns, "the basis columns")
@@ -125,16 +168,34 @@ class BasisMean(Mean):
     def _size(self) -> int:
         return self.coefficients.shape[-1]
 
+    @property
+    def _num_covariates(self) -> int:
+        return len(self._covariates.sources) if self._covariates else 0
+
+    @property
+    def _is_centred(self) -> bool:
+        """Moving the origin needs a constant column, to take up the shift."""
+        return self._degree > 0 or (self._degree == 0 and self._num_covariates > 0)
+
+    @property
+    def _origins(self) -> Tensor:
+        """The origin is a single zero until it has been taken from the inputs."""
+        num_columns = len(self._covariates.schema.kinds) if self._covariates else -1
+        return self.origin.expand(*self.origin.shape[:-1], num_columns)
+
     def _to_plain_columns(self) -> Tensor:
         """The matrix that expands powers of (x - origin) into powers of x."""
         size = self._size
         change = self.origin.new_ones(*self.origin.shape[:-1], size).diag_embed()
+        end, origin = size - self._num_covariates, self._origins[..., self._inputs]
         if self._degree > 0:
-            d = (size - 1) // self._degree
-            change[..., 0, 1 : d + 1] = -self.origin
+            d = (end - 1) // self._degree
+            change[..., 0, 1 : d + 1] = -origin
             if self._degree == 2:
-                change[..., 0, d + 1 :] = self.origin**2
-                change[..., 1 : d + 1, d + 1 :].diagonal(dim1=-2, dim2=-1).copy_(-2 * self.origin)
+                change[..., 0, d + 1 : end] = origin**2
+                change[..., 1 : d + 1, d + 1 : end].diagonal(dim1=-2, dim2=-1).copy_(-2 * origin)
+        if self._covariates and self._is_centred:
+            change[..., 0, end:] = -self._covariates.shifts(self._origins)
         return change
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
@@ -172,6 +233,7 @@ class Span(NamedTuple):
     to_orthonormal: Tensor  # times it, each column is zero or of an orthonormal set
     directions: Tensor  # (*batch, min(n, p), p): the combinations, or zeros, for columns of length one
     lengths: Tensor  # (*batch, 1, p)
+    logdet: Tensor  # (*batch,): log|H'H|, without the combinations that are zero
 
     @staticmethod
     def of(columns: Tensor) -> Span:
@@ -186,7 +248,8 @@ class Span(NamedTuple):
         if is_kept.all() and directions.shape[-1] == directions.shape[-2]:
             # Rotating back keeps orthogonal columns apart, such as those of outputs in different units.
             change = change @ directions
-        return Span(change, directions * is_kept.unsqueeze(-1), lengths)
+        logdet = 2 * (singular_values.where(is_kept, 1.0).log().sum(-1) + lengths.log().sum((-2, -1)))
+        return Span(change, directions * is_kept.unsqueeze(-1), lengths, logdet)
 
     def undetermined(self, change: Tensor) -> Tensor:
         """Which entries of `change @ coefficients` can move while the trend at every row stays put."""

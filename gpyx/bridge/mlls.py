@@ -5,7 +5,9 @@ from typing import Any
 
 from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
+from gpytorch.likelihoods import Likelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean, find_basis_mean
@@ -18,7 +20,15 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
     A drop-in `ExactMarginalLogLikelihood` for any covariance operator: it adds priors and added loss
     terms, and equals the stock one if the model has no `BasisMean`. It factors C once, and is not
     affected by `fast_computations(log_prob=False)`, which importing BoTorch sets.
+
+    Args:
+        restricted: Whether to integrate `beta` out under a flat prior, which is REML. That adds
+            -log|H' inv(C) H / (2 pi)| / 2, and so allows for the variance that the trend takes up.
     """
+
+    def __init__(self, likelihood: Likelihood, model: ExactGP, *, restricted: bool = False) -> None:
+        super().__init__(likelihood, model)
+        self.restricted = restricted
 
     def forward(
         self, function_dist: MultivariateNormal, target: Tensor, *params: Any, **kwargs: Any
@@ -37,19 +47,23 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
             )
         marginal, mean = self.likelihood(function_dist, *params, **kwargs), find_basis_mean(self.model)
         if mean is not None:
-            return profiled_log_prob(marginal, target, mean)
+            return profiled_log_prob(marginal, target, mean, restricted=self.restricted)
         fast = settings.fast_computations
         with fast(fast.covar_root_decomposition.on(), log_prob=True, solves=fast.solves.on()):
             return marginal.log_prob(target)
 
 
 @lasting_tensors()
-def profiled_log_prob(marginal: Any, target: Tensor, mean: BasisMean) -> Tensor:
+def profiled_log_prob(marginal: Any, target: Tensor, mean: BasisMean, *, restricted: bool = False) -> Tensor:
     """Set the `beta` of `mean` to its best value, and return the log density of `target` there.
 
     A marginal distribution that is not normal does so in its own method of this name.
     """
     if not isinstance(marginal, MultivariateNormal):
+        if restricted:
+            raise ValueError("REML is defined for Gaussian observations. Leave restricted out.")
         return marginal.profiled_log_prob(target, mean)
-    quadratic, logdet = mean.profile(marginal.lazy_covariance_matrix, target - marginal.mean)
+    quadratic, logdet = mean.profile(
+        marginal.lazy_covariance_matrix, target - marginal.mean, restricted=restricted
+    )
     return -(quadratic + logdet + target.shape[-1] * log(2 * pi)) / 2

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
 
-from gpyx.bridge.means import BasisMean
 from gpyx.bridge.mixin import PredictionMixin
 from gpyx.bridge.strategy import PredictionStrategy, Trend
 from gpyx.bridge.wrapper import ApproximationKernel
@@ -24,6 +23,7 @@ from gpyx.data import TrainingData, new_inputs
 from gpyx.fitting.fit import find_standard_errors
 from gpyx.fitting.starting_values import start_kernel
 from gpyx.kernels.tree import select_active_dims
+from gpyx.models.arguments import Arguments
 from gpyx.models.memo import Memo
 from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
 from gpyx.observations.model import ObservationModel
@@ -46,6 +46,13 @@ class ReadyModel(PredictionMixin, ExactGP):
 
     # `predict` adds it, and `model(x)` takes beta as known.
     adds_trend_uncertainty = False
+
+    arguments: Arguments
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        model = super().__new__(cls)
+        model.arguments = Arguments.of(cls.__init__, args, kwargs)
+        return model
 
     def __init__(
         self,
@@ -136,11 +143,8 @@ class ReadyModel(PredictionMixin, ExactGP):
         """Of the coefficients that are solved for, given the other parameters."""
         (x,), mean = self.train_inputs, self.mean_module
         self._get_train_prior_distribution([x])
-        names = self.feature_names or [f"x{number}" for number in range(x.shape[-1])]
-        labels = ["1", *names, *(f"{name}^2" for name in names)][: len(mean.beta)]
-        is_polynomial = type(mean) is BasisMean and not callable(mean.basis)
         errors = mean.beta_covariance.diagonal().sqrt()
-        return estimates("beta", mean.beta, errors, labels if is_polynomial else None)
+        return estimates("beta", mean.beta, errors, mean.labels(self.schema))
 
     @torch.no_grad()
     def set_starting_values(self, *, overwrite: bool) -> None:
@@ -153,7 +157,7 @@ class ReadyModel(PredictionMixin, ExactGP):
     def trend_columns(self) -> Tensor:
         """At the training rows, taken about one of them, since the trend may have no origin yet."""
         (x,), mean = self.train_inputs, self.mean_module
-        return mean.columns(x if callable(mean.basis) else x - x[0] + mean.origin).detach()
+        return mean.columns_about(x, x[0]).detach()
 
     @contextmanager
     def on_rows(self, rows: Tensor) -> Iterator[None]:

@@ -7,13 +7,14 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
-from gpyx.data import TrainingData, new_inputs, training_data
+from gpyx.data import Table, new_inputs, read_inputs, training_data
 from gpyx.fic.active_set import RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
 from gpyx.fic.recipe import fit_ready_model
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.starting_values import least_squares_residuals
 from gpyx.guards.checks import require_choice
+from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.observations.gaussian import GaussianNoise
 
@@ -26,6 +27,7 @@ class FICGP(ReadyModel):
         y: `(n,)`. Rows with NaN are left out.
         kernel: The base kernel. By default Matérn 5/2 with one lengthscale a column.
         basis: As for `BasisMean`.
+        covariates: As for `VecchiaGP`.
         num_inducing: The most inducing points that a rule chooses.
         active_set: A rule of `select_active_set`, indices of rows of `x`, or points `(u, d)`. The model
             holds k-means points until `fit` applies a greedy rule. `"auto"` keeps those
@@ -48,6 +50,7 @@ class FICGP(ReadyModel):
         kernel: Kernel | None = None,
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
+        covariates: Any = None,
         num_inducing: int = 500,
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
@@ -57,12 +60,13 @@ class FICGP(ReadyModel):
         tolerance: float = 1e-9,
         seed: int = 0,
     ) -> None:
+        x = read_inputs(x, covariates)
         data = training_data(x, y)
-        base_kernel = default_kernel(data.x.shape[-1], 2.5) if kernel is None else kernel
-        covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation)
-        super().__init__(
-            data, GaussianNoise.of(data, noise), BasisMean(basis, data.x.shape[-1]), covar_module
-        )
+        d, dims = data.x.shape[-1], data.schema.active_dims()
+        base_kernel = default_kernel(d, 2.5, dims) if kernel is None else kernel
+        covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation, active_dims=dims)
+        mean = BasisMean(basis, d, schema=data.schema)
+        super().__init__(data, GaussianNoise.of(data, noise), mean, covar_module)
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {
@@ -72,14 +76,14 @@ class FICGP(ReadyModel):
             "seed": seed,
         }
         if self._rule is None:
-            self.inducing_points = _given_points(x, data, active_set)
+            self.inducing_points = _given_points(x, active_set)
         else:
             require_choice(self._rule, "active_set", ["auto", *RULES])
             self.select_points("random" if self._rule == "random" else "kmeans")
 
     @property
     def inducing_points(self) -> Tensor:
-        """`(u, d)`, in the data's units."""
+        """`(u, d)`, in the data's units, without any covariates."""
         return self.covar_module.inducing_points
 
     @inducing_points.setter
@@ -92,15 +96,16 @@ class FICGP(ReadyModel):
 
     def select_points(self, rule: str) -> None:
         """Choose the inducing points by a rule of `select_active_set`, at the current parameters."""
-        (x,), kernel = self.train_inputs, self.covar_module.base_kernel
+        x, kernel = select_active_dims(self.covar_module, *self.train_inputs), self.covar_module.base_kernel
         residuals = least_squares_residuals(self.trend_columns(), self.train_targets)
         self.inducing_points = select_active_set(
             x, method=rule, kernel=kernel, y=residuals, noise=self.noise, **self._selection
         )
 
 
-def _given_points(x: Any, data: TrainingData, active_set: Any) -> Tensor:
+def _given_points(x: Table, active_set: Any) -> Tensor:
     """Indices count the caller's rows, those without a target included."""
+    inputs = x.values[:, x.schema.inputs]
     if hasattr(active_set, "columns"):
-        return new_inputs(active_set, data.x, data.schema)
-    return select_active_set(new_inputs(x, data.x, data.schema), method=active_set)
+        return new_inputs(active_set, inputs.double(), x.schema.of_inputs())
+    return select_active_set(inputs.double(), method=active_set)

@@ -1,7 +1,6 @@
 """The ready-made model for several correlated outputs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.nn.functional import pad
 
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.output_mean import MultiOutputMean
-from gpyx.data import TrainingData, as_floats, new_inputs, read_inputs, training_data
+from gpyx.data import Table, TrainingData, as_floats, new_inputs, read_inputs, training_data
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.warm_start import random_rows, subset_sizes
 from gpyx.guards.checks import require_finite
@@ -39,6 +38,7 @@ class MultiOutputGP(ReadyModel):
         kernel: A `CoregionalizationKernel` or a sum of them; or a correlation between locations, which is
             put inside one. By default Matérn 3/2 with a lengthscale for each column.
         basis: The trend of each output, as for `BasisMean`.
+        covariates: As for `VecchiaGP`. Each output has its own coefficients.
         num_processes: The terms of the default kernel, each with its own lengthscales and correlations.
         noise: None to learn the noise variances; a number, or one for each output, to fix them.
         **options: Those of `VecchiaKernel`. Indices count the observed entries of `y`, row by row.
@@ -51,20 +51,22 @@ class MultiOutputGP(ReadyModel):
         kernel: Kernel | None = None,
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
+        covariates: Any = None,
         num_processes: int = 1,
         noise: Any = None,
         **options: Any,
     ) -> None:
-        data, q = _long_format(x, y)
+        data, q = _long_format(read_inputs(x, covariates), y)
         if num_processes < 1 or (num_processes > 1 and kernel is not None):
             raise ValueError(
                 "num_processes counts the terms of the default kernel: at least 1, and no kernel."
             )
         d = num_active = data.x.shape[-1] - 1
-        if options.get("active_dims") is not None:
+        if (dims := options.get("active_dims")) is not None:
+            dims = [int(column) for column in dims if column != len(data.schema.inputs)]
+        if (dims := data.schema.active_dims(dims)) is not None:
             # The kernel always reads the outputs' indices, as its last column.
-            options["active_dims"] = [*(int(column) for column in options["active_dims"] if column != d), d]
-            num_active = len(options["active_dims"]) - 1
+            options["active_dims"], num_active = [*dims, d], len(dims)
         if kernel is None:
             bases = [default_kernel(num_active, 1.5).base_kernel for _ in range(num_processes)]
             terms = [CoregionalizationKernel(base, q) for base in bases]
@@ -81,7 +83,10 @@ class MultiOutputGP(ReadyModel):
             # The column of the outputs' indices is not cut.
             options["num_cells"] = (*options["num_cells"], 1)
         self.num_outputs = q
-        mean, observations = MultiOutputMean(basis, q, d), OutputNoise.of_outputs(data, noise, q)
+        mean, observations = (
+            MultiOutputMean(basis, q, d, schema=data.schema),
+            OutputNoise.of_outputs(data, noise, q),
+        )
         super().__init__(data, observations, mean, vecchia_kernel(data, kernel, options))
 
     @property
@@ -121,13 +126,13 @@ class MultiOutputGP(ReadyModel):
 
     def trend_columns(self) -> Tensor:
         """Those of any one output's trend."""
-        (x,), trend = self.train_inputs, BasisMean(self.mean_module.basis)
-        return trend.to(x).columns((x if callable(trend.basis) else x - x[0])[:, :-1])
+        x, trend = self.train_inputs[0][:, :-1], BasisMean(self.mean_module.basis, schema=self.schema)
+        return trend.columns_about(x, x[0])
 
 
-def _long_format(x: Any, y: Any) -> tuple[TrainingData, int]:
+def _long_format(x: Table, y: Any) -> tuple[TrainingData, int]:
     """One row for each observed entry of `y`, and the number of outputs."""
-    locations, schema = read_inputs(x)
+    locations, schema = x
     targets = as_floats(y, "y").detach().to(locations.device)
     if targets.dim() != 2 or len(targets) != len(locations) or not targets.shape[1]:
         raise ValueError(
@@ -138,8 +143,8 @@ def _long_format(x: Any, y: Any) -> tuple[TrainingData, int]:
     require_finite(targets.where(is_observed, 0.0), "y", "Set the entry to NaN to leave it out.")
     if len(unseen := (~is_observed.any(0)).nonzero()):
         raise ValueError(f"Column {int(unseen[0])} of y has no observation. Drop that output.")
-    data = training_data(_with_all_outputs(locations, q)[is_observed.flatten()], targets[is_observed])
-    return replace(data, schema=schema), q
+    rows = Table(_with_all_outputs(locations, q)[is_observed.flatten()], schema)
+    return training_data(rows, targets[is_observed]), q
 
 
 def _with_all_outputs(locations: Tensor, q: int) -> Tensor:

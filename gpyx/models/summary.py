@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import isnan, nan
+from math import erfc, isnan, nan, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.nn import Module
 
 from gpyx.fitting.parameters import constrained_value
 from gpyx.kernels.tree import Node, select_active_dims
+from gpyx.results.prediction import tail_probability
 from gpyx.rvm.prior import ARDPrior
 
 _WRAPPERS = {"covar_module", "base_kernel", "likelihood", "noise_covar"}
@@ -26,18 +28,40 @@ class Estimate(NamedTuple):
     standard_error: float
 
 
+class Coefficient(NamedTuple):
+    """An estimate with its Wald interval, and the two-sided p-value of its being zero."""
+
+    value: float
+    standard_error: float
+    lower: float
+    upper: float
+    p_value: float
+
+
 class Summary(dict[str, Estimate]):
     """Estimates by name. It prints as a table, and `DataFrame.from_dict(summary, "index")` takes it."""
 
     title = ""
 
-    def __repr__(self) -> str:
-        width = max(map(len, ["parameter", *self]))
-        lines = [self.title, f"{'parameter':{width}}  {'value':>12}  {'std. error':>12}"]
+    def coefficients(self, level: float = 0.95) -> dict[str, Coefficient]:
+        """Those of the trend, by the names of their columns. The other parameters are taken as known."""
+        reach, result = -NormalDist().inv_cdf(tail_probability(level)), {}
         for name, (value, error) in self.items():
-            lines.append(
-                f"{name:{width}}  {value:12.5g}  {'' if isnan(error) else f'{error:12.2g}'}".rstrip()
-            )
+            if name.startswith("beta["):
+                p_value = erfc(abs(value) / error / sqrt(2)) if error else nan
+                interval = value - reach * error, value + reach * error
+                result[name[len("beta[") : -1]] = Coefficient(value, error, *interval, p_value)
+        return result
+
+    def __repr__(self) -> str:
+        width, coefficients = max(map(len, ["parameter", *self])), self.coefficients()
+        headings = ["value", "std. error", *(["2.5%", "97.5%", "p-value"] if coefficients else [])]
+        lines = [self.title, f"{'parameter':{width}}" + "".join(f"  {each:>12}" for each in headings)]
+        rows = self | {f"beta[{label}]": row for label, row in coefficients.items()}
+        for name, row in rows.items():
+            cells = zip(row, (5, 2, 4, 4, 2), strict=False)
+            text = "".join(f"{'' if isnan(value) else f'{value:.{digits}g}':>14}" for value, digits in cells)
+            lines.append(f"{name:{width}}{text}".rstrip())
         return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
-from gpyx.data import TrainingData, training_data
+from gpyx.data import TrainingData, read_inputs, training_data
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.warm_start import subset_sizes
 from gpyx.guards.checks import require_choice
@@ -31,6 +31,8 @@ class VecchiaGP(ReadyModel):
             prediction's `mean` is the probability of `classes[1]`.
         kernel: The base kernel; by default Matérn 3/2 with a lengthscale for each column.
         basis: The trend, as for `BasisMean`.
+        covariates: Names or positions of columns of `x` that enter the trend only; text and categories as
+            contrasts with their first level. The kernel, `basis` and `active_dims` see the other columns.
         likelihood: `"gaussian"`, or a family of `LaplaceLikelihood`. The trend and the kernel are then on the
             scale of its link.
         noise: None to learn the noise variance; a number, or one for each row, to fix it.
@@ -45,12 +47,14 @@ class VecchiaGP(ReadyModel):
         kernel: Kernel | None = None,
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
+        covariates: Any = None,
         likelihood: str = "gaussian",
         noise: Any = None,
         exposure: Any = None,
         **options: Any,
     ) -> None:
         require_choice(likelihood, "likelihood", ["gaussian", *FAMILIES])
+        x = read_inputs(x, covariates)
         observations: ObservationModel
         if likelihood == "gaussian":
             if exposure is not None:
@@ -61,8 +65,11 @@ class VecchiaGP(ReadyModel):
             if noise is not None:
                 raise TypeError(f"{likelihood} observations have no noise variance to fix.")
             data, observations = linked_observations(x, y, likelihood, exposure)
+        options["active_dims"] = data.schema.active_dims(options.get("active_dims"))
         covar_module = vecchia_kernel(data, kernel, options, is_gaussian=observations.is_gaussian)
-        super().__init__(data, observations, BasisMean(basis, data.x.shape[-1]), covar_module)
+        super().__init__(
+            data, observations, BasisMean(basis, data.x.shape[-1], schema=data.schema), covar_module
+        )
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         return fit_ready_model(optimizer, subset_sizes(self), patch_rows)

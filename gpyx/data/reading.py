@@ -1,120 +1,22 @@
-"""Turns tensors, arrays, lists and data frames into the tensors that the models hold."""
+"""Reads whatever holds numbers, dates or labels, one column at a time."""
 
-import warnings
-from dataclasses import dataclass
+from collections.abc import Collection
 from datetime import UTC, date, datetime, timedelta
-from enum import StrEnum
-from pathlib import Path
-from typing import Any, NamedTuple
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import scipy
 import torch
 from torch import Tensor
 
-from gpyx.guards.checks import require_finite
+from gpyx.data.schema import Kind, Schema, Table
 
 EPOCH = datetime(1970, 1, 1)
 """Dates become days from here, in UTC if they have a time zone. Durations become days too."""
 
-
-class Kind(StrEnum):
-    """What a column of inputs held before it became numbers."""
-
-    NUMBERS = "numbers"
-    DATES = "dates without a time zone"
-    ZONED_DATES = "dates with a time zone"
-    DURATIONS = "durations"
-
-
-@dataclass(frozen=True)
-class Schema:
-    """The columns of `x` as the user gave them. Only a data frame has `names`."""
-
-    names: list[Any] | None
-    kinds: list[Kind]
-
-    @property
-    def has_times(self) -> bool:
-        return any(kind != Kind.NUMBERS for kind in self.kinds)
-
-
-class Table(NamedTuple):
-    """Values that have been read already. It can stand wherever `x` does."""
-
-    values: Tensor
-    schema: Schema
-
-
-@dataclass(frozen=True)
-class TrainingData:
-    """The rows that have a target."""
-
-    x: Tensor  # (n, d)
-    y: Tensor  # (n,), in the dtype and on the device of x
-    is_kept: Tensor  # one boolean for each row that the caller passed
-    schema: Schema
-
-    def per_row(self, values: Any, name: str) -> Tensor:
-        """Convert one number for each of the caller's rows, and keep those of the kept rows."""
-        values = as_vector(values, name, len(self.is_kept)).to(self.x)
-        require_finite(values.where(self.is_kept, 0.0).unsqueeze(-1), name)
-        return values[self.is_kept]
-
-
-def training_data(x: Any, y: Any) -> TrainingData:
-    """Check and copy the data. Rows whose target is NaN are left out, with a warning that counts them.
-
-    The result is float32 if `x` is and `y` loses nothing by it; otherwise float64.
-    """
-    inputs, schema = read_inputs(x)
-    targets = as_vector(y, "y", len(inputs)).detach().to(inputs.device)
-    is_single = inputs.dtype == torch.float32 and torch.equal(
-        targets.float().nan_to_num(), targets.nan_to_num()
-    )
-    inputs = inputs if is_single else inputs.double()
-    is_kept = ~targets.isnan()
-    require_finite(targets.where(is_kept, 0.0).unsqueeze(-1), "y", "Set it to NaN to leave the row out.")
-    if not is_kept.any():
-        raise ValueError("There is no row with a target to learn from.")
-    if not is_kept.all():
-        message = f"Left out {int((~is_kept).sum())} of {len(is_kept)} rows, whose target is NaN."
-        warnings.warn(message, skip_file_prefixes=(str(Path(__file__).parent),))
-    return TrainingData(inputs.detach()[is_kept], targets[is_kept].to(inputs), is_kept, schema)
-
-
-def new_inputs(x: Any, train_x: Tensor, schema: Schema | None) -> Tensor:
-    """Convert inputs to predict at, `(t, d)`. The columns of a data frame are matched by name.
-
-    Each column must be of the kind that it was in `schema`. A tensor cannot hold dates, so it gives days.
-    """
-    if schema and schema.names and hasattr(x, "columns") and list(x.columns) != schema.names:
-        if missing := [name for name in schema.names if name not in x.columns]:
-            raise ValueError(f"x lacks the columns {missing}, which the model was built with.")
-        x = x[schema.names]
-    (inputs, given), d = read_inputs(x), train_x.shape[-1]
-    if len(inputs) and inputs.shape[-1] != d:
-        raise ValueError(f"x has {inputs.shape[-1]} columns, but the model has {d}. Pass shape (rows, {d}).")
-    if len(inputs) and not isinstance(x, Tensor):
-        kinds = schema.kinds if schema else [Kind.NUMBERS] * d
-        for label, kind, expected in zip(given.names or range(d), given.kinds, kinds, strict=True):
-            if kind != expected:
-                raise TypeError(
-                    f"Column {label!r} of x holds {kind}. Pass {expected}, which the model was built with."
-                )
-    return inputs.to(train_x).reshape(len(inputs), d)
-
-
-def read_inputs(x: Any) -> Table:
-    """Convert to a finite `(n, d)` tensor. A flat sequence is one column."""
-    inputs, schema = read_table(x, "x")
-    if inputs.dim() > 2:
-        raise ValueError(
-            f"x must have shape (rows, columns); got {tuple(inputs.shape)}. Build a model for each."
-        )
-    inputs = inputs if inputs.dim() == 2 else inputs.reshape(-1, 1)
-    require_finite(inputs, "x", columns=schema.names)
-    return Table(inputs, schema)
+_MAX_EXACT_INTEGER = 2**53
+"""Larger identifiers could round to the same float."""
 
 
 def as_vector(values: Any, name: str, length: int) -> Tensor:
@@ -131,14 +33,7 @@ def encode_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     """Return the sorted classes, and each row's class number as a float: NaN where the label is missing."""
     labels = y.detach().cpu().numpy() if isinstance(y, Tensor) else np.asarray(unmasked(y), dtype=object)
     flat = labels.reshape(-1).tolist()
-    # None, NaN and pandas' NA are the values that do not plainly equal themselves.
-    is_known = np.array(
-        [
-            label is not None and isinstance(label == label, bool | np.bool_) and label == label
-            for label in flat
-        ],
-        dtype=bool,
-    )
+    is_known = _are_known(flat)
     classes, known_codes = np.unique(
         np.array([label for label, known in zip(flat, is_known, strict=True) if known]), return_inverse=True
     )
@@ -147,6 +42,14 @@ def encode_labels(y: Any) -> tuple[np.ndarray, np.ndarray]:
     codes = np.full(len(flat), np.nan)
     codes[is_known] = known_codes
     return classes, codes.reshape(labels.shape)
+
+
+def _are_known(labels: list[Any]) -> np.ndarray:
+    """None, NaN and pandas' NA are the values that do not plainly equal themselves."""
+    return np.array(
+        [each is not None and isinstance(each == each, bool | np.bool_) and each == each for each in labels],
+        dtype=bool,
+    )
 
 
 def as_floats(values: Any, name: str) -> Tensor:
@@ -166,8 +69,13 @@ def unmasked(values: Any) -> Any:
     return values.astype(object).filled(np.nan)
 
 
-def read_table(values: Any, name: str) -> Table:
-    """Convert to floats of the same shape, with days for dates and durations, and NaN for what is missing."""
+def read_table(values: Any, name: str, labelled: Collection[int] = (), advice: str = "") -> Table:
+    """Convert to floats of the same shape, with days for dates and durations, and NaN for what is missing.
+
+    Args:
+        labelled: The positions of the columns that may hold text or categories. Those become level numbers.
+        advice: What to do about any other column that is not numbers.
+    """
     if isinstance(values, Table):
         return values
     if isinstance(values, Tensor):
@@ -175,6 +83,9 @@ def read_table(values: Any, name: str) -> Table:
     import narwhals
 
     values = unmasked(values)
+    if labelled and isinstance(values, list | tuple):
+        # Beside text, NumPy would turn the numbers into text too.
+        values = np.array(values, dtype=object)
     table: Any = narwhals.from_native(values, eager_only=True, allow_series=True, pass_through=True)
     names: list[Any] | None = None
     columns: list[Any]
@@ -186,16 +97,56 @@ def read_table(values: Any, name: str) -> Table:
         columns = list(table.reshape(-1, table.shape[-1] if table.ndim > 1 else 1).T)
     else:
         return _of_numbers(torch.tensor(_numbers(values), device="cpu"))
-    parts, kinds = [], []
-    for label, column in zip(names or range(len(columns)), columns, strict=True):
+    parts, kinds, levels = [], [], {}
+    for position, column in enumerate(columns):
         try:
-            part, kind = _read_column(column)
+            if position in labelled and (found := _read_levels(column)):
+                (part, levels[position]), kind = found, Kind.LEVELS
+            else:
+                part, kind = _read_column(column)
         except (TypeError, ValueError) as error:
-            refusal = TypeError if isinstance(error, TypeError) else ValueError
-            raise refusal(f"Column {label!r} of {name} must be converted to numbers: {error}") from error
+            refusal, label = (
+                TypeError if isinstance(error, TypeError) else ValueError,
+                names or range(len(columns)),
+            )
+            message = f"Column {label[position]!r} of {name} must be converted to numbers{advice}: {error}"
+            raise refusal(message) from error
         parts.append(part)
         kinds.append(kind)
-    return Table(torch.from_numpy(np.array(parts).T.reshape(table.shape).copy()), Schema(names, kinds))
+    floats = torch.from_numpy(np.array(parts).T.reshape(table.shape).copy())
+    return Table(floats, Schema(names, kinds, levels=levels))
+
+
+def _read_levels(column: Any) -> tuple[np.ndarray, list[Any]] | None:
+    """Each entry's position among the levels, and those; or None if the column holds no labels.
+
+    Levels are sorted, unless the column is categorical and so has an order of its own.
+    """
+    import narwhals
+    from sklearn.preprocessing import OrdinalEncoder
+
+    is_series = isinstance(column, narwhals.Series)
+    is_categorical = is_series and column.dtype in (narwhals.Categorical, narwhals.Enum)
+    entries = column.to_list() if is_series else column.tolist()
+    is_known = _are_known(entries)
+    known = np.array(entries, dtype=object)[is_known].reshape(-1, 1)
+    if not len(known) or not (is_categorical or any(map(_is_label, set(known[:, 0])))):
+        return None
+    order = [column.drop_nulls().unique().sort().to_list()] if is_categorical else "auto"
+    encoder = OrdinalEncoder(categories=order)
+    codes = np.full(len(entries), np.nan)
+    codes[is_known] = encoder.fit_transform(known)[:, 0]
+    return codes, [_plain(level) for level in encoder.categories_[0]]
+
+
+def _is_label(entry: Any) -> bool:
+    return isinstance(entry, str | bytes) or (isinstance(entry, Integral) and abs(entry) > _MAX_EXACT_INTEGER)
+
+
+def _plain(label: Any) -> Any:
+    """A label that a file can hold. Others, such as the intervals from `pandas.cut`, go by their text."""
+    label = label.item() if isinstance(label, np.generic) else label
+    return label if type(label) in (str, bytes, int, float, bool) else str(label)
 
 
 def _of_numbers(floats: Tensor) -> Table:
