@@ -82,7 +82,9 @@ class MinibatchMarginalLogLikelihood(ExactMarginalLogLikelihood):
         members = list(batch)
 
         def mean_log_density(number: int, copies: Tensor) -> list[Tensor]:
-            whitened, logdet = whiten_copies(members[number].factor(patterns[number], n), copies)
+            whitened, logdet = whiten_copies(
+                members[number].factor(patterns[number], num_rows_in_all=n), copies
+            )
             return [-(whitened.square().mean(1, keepdim=True) + logdet / len(rows) + log(2 * pi)) / 2]
 
         residuals = (targets[..., used] - prior.mean).unsqueeze(-1)

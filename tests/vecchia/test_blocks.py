@@ -118,3 +118,27 @@ def test_sparse_algebra_in_any_storage_order(function, definition, backend, devi
         *(torch.autograd.grad(result.sin().sum(), inputs) for result in (actual, expected)), strict=True
     ):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize(("grouped", "by_entry"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("name", "rank"), [("matern32", 8), ("product", 11)])
+def test_features_are_taken_off_and_each_entry_may_have_its_own_noise(
+    name, rank, grouped, by_entry, backend, device
+):
+    kernel, x = KERNELS[name]().double().to(device), wave(23)[0].to(device).requires_grad_()
+    rows, pattern = rows_and_pattern(x, 6, grouped)
+    noise = (0.5 + torch.rand(rows.shape if by_entry else 23).to(x)).requires_grad_()
+    features = (0.05 * torch.randn(23, rank).to(x)).requires_grad_()
+    actual = scattered(
+        pattern, conditional_weights(MemberKernel(kernel, (), ()), x, noise, pattern, features)
+    )
+    rest = kernel(x, x + 0).to_dense() - features @ features.T
+    spread = scattered(pattern, noise) if by_entry else noise.expand(23, -1)
+    expected = torch.cat(
+        [dense_factor(rest + own.diag(), row[None]) for own, row in zip(spread, rows, strict=True)]
+    )
+    assert_near(actual, expected)
+    cotangent = torch.randn_like(actual)
+    assert_near(
+        *(gradients(factor * cotangent, kernel, x, noise, features) for factor in (actual, expected)), 1e-7
+    )

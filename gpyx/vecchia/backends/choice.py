@@ -5,8 +5,6 @@ A new back end is a folder that defines a `BACKEND`, its name in `NAMES`, and a 
 
 from importlib import import_module
 
-from torch import Tensor
-
 from gpyx.vecchia.backends.interface import Backend, Search
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch.search import BruteForce
@@ -50,10 +48,10 @@ def for_solves(pattern: Pattern) -> Backend:
     return load("numba" if is_worth_compiling(len(pattern.lengths)) else "torch")
 
 
-def for_search(partitions: Partitions, queries: Tensor) -> Search:
+def for_search(partitions: Partitions) -> Search:
     """Only a small search stays on a GPU: brute force there is far slower than the host's pruning."""
     n, d = partitions.points.shape
-    if n * len(queries) <= MAX_UNCOMPILED_ROWS**2:
+    if not is_worth_compiling(n):
         return BruteForce(partitions.points)
     # A scan tests every cell's box, so from about 8,192 * 4^d rows the tree wins again.
     if d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d:

@@ -1,5 +1,6 @@
 """What a back end provides. Tensors are on the pattern's device, and nothing here is differentiable."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -9,11 +10,30 @@ from gpyx.vecchia.backends.pattern import PairTable, Pattern
 
 
 class Blocks(NamedTuple):
-    """The matrices to factor: for each block of `pattern`, the kernel on its variables plus a diagonal."""
+    """The matrices to factor: for each block of `pattern`, K + diag(diagonal) - F F' on its variables.
+
+    Attributes:
+        diagonal: Float64: `(variables,)`, or for ungrouped rows `(rows, width)`, with one for each entry.
+        jitter: `(blocks,)`: the share by which each block's diagonal is inflated before F F' is taken off.
+        features: F, `(variables, u)`, float64.
+    """
 
     pattern: Pattern
-    diagonal: Tensor  # (variables,), float64
-    jitter: Tensor  # (blocks,): the share by which each block's diagonal is inflated
+    diagonal: Tensor
+    jitter: Tensor
+    features: Tensor | None = None
+
+
+class Cotangents(NamedTuple):
+    """What an adjoint is given. Each is `(rows, width)`.
+
+    A row w of `weights` gives its block the cotangent -(a w' + w a') / 2. If there are features, the adjoint
+    writes each a into `pulls`, from which the caller gets their gradient.
+    """
+
+    weights: Tensor
+    by_weights: Tensor
+    pulls: Tensor
 
 
 class Terms(NamedTuple):
@@ -31,8 +51,8 @@ class TermAlgebra(Protocol):
     def factor(self, blocks: Blocks, terms: Terms) -> Tensor:
         """The float64 weights, `(rows, width)`. A row whose block is singular gets a first weight of zero."""
 
-    def adjoint(self, blocks: Blocks, terms: Terms, weights: Tensor, by_weights: Tensor) -> list[Tensor]:
-        """The cotangents of the variances, the coordinates and the diagonal."""
+    def adjoint(self, blocks: Blocks, terms: Terms, given: Cotangents) -> list[Tensor]:
+        """The cotangents of the variances, the coordinates and the flattened diagonal."""
 
 
 class PairAlgebra(Protocol):
@@ -45,9 +65,9 @@ class PairAlgebra(Protocol):
         """Write the table's rows into `weights`, and return anything that `adjoint` wants as `memo`."""
 
     def adjoint(
-        self, blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor, by_weights: Tensor, memo: Any
+        self, blocks: Blocks, table: PairTable, values: Tensor, given: Cotangents, memo: Any
     ) -> list[Tensor]:
-        """The cotangents of `values` and of the diagonal."""
+        """The cotangents of `values` and of the flattened diagonal."""
 
 
 class SparseAlgebra(Protocol):
@@ -75,6 +95,8 @@ class Search(Protocol):
     def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
         """For each query, the ranks of its nearest points among those ranked below its limit.
 
+        Further calls with the same tensor of `ranks` may skip their O(n) preparation.
+
         Returns:
             `(queries, count)`, int32: nearest first, padded with -1.
         """
@@ -82,9 +104,14 @@ class Search(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    """Without `terms`, stationary kernels take the path of all others."""
+    """Without `terms` or `select`, stationary kernels take the path of all others.
+
+    Attributes:
+        select: For blocks whose rows list candidates: the `count` most informative, as in `selection.py`.
+    """
 
     name: str
     pairs: PairAlgebra
     sparse: SparseAlgebra
     terms: TermAlgebra | None = None
+    select: Callable[[Blocks, Terms, int], Tensor] | None = None

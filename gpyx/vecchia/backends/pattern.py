@@ -91,6 +91,28 @@ class PairTable(NamedTuple):
 MIN_PIVOT = 1e-13
 """A Cholesky pivot below this share of its diagonal entry is rounding error, and fails the block."""
 
+MIN_CANDIDATE_VARIANCE = 1e-10
+"""A candidate that those already selected explain to this share of its variance has nothing to add."""
+
+SELECTION_TIE = 1e-7
+"""Gains that differ by a smaller share tie, and the earlier candidate wins, so rounding does not decide."""
+
+
+def distinct(keys: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """The distinct values of `keys`, all below `bound`, and the int32 place of each key among them."""
+    if bound > 4 * keys.numel():
+        values, places = keys.unique(return_inverse=True)
+        return values, places.int()
+    is_present = keys.new_zeros(bound, dtype=torch.bool).index_fill_(0, keys.flatten(), True)
+    return is_present.nonzero()[:, 0], is_present.cumsum(0, dtype=torch.int32).take(keys) - 1
+
+
+def compacted(table: Tensor, size: int) -> tuple[Tensor, Pattern]:
+    """The variables below `size` that a padded table mentions, and its pattern over those alone."""
+    is_entry = table >= 0
+    used, places = distinct(table.where(is_entry, table[:, :1]).long(), size)
+    return used, Pattern.from_padded(places.where(is_entry, -1))
+
 
 def round_distance(squared_distance: Any) -> Any:
     """Round to 32 bits, so that distances that differ by rounding alone tie, and the lower index wins.

@@ -26,10 +26,17 @@ class Problem(NamedTuple):
     def take(self, rows: Tensor) -> Problem:
         return self._replace(x=self.x.index_select(0, rows), noise=self.noise.index_select(0, rows))
 
-    def factor(self, pattern: Pattern, num_rows_in_all: int = 0) -> InverseFactor:
-        """The response variant: each row of `pattern` regressed on its neighbours' observations."""
+    def factor(
+        self, pattern: Pattern, features: Tensor | None = None, num_rows_in_all: int = 0
+    ) -> InverseFactor:
+        """The response variant: each row of `pattern` regressed on its neighbours' observations.
+
+        The products of `features`, `(n, u)`, are taken off the base kernel first.
+        """
         kernel, x, noise, scale = self
-        weights = conditional_weights(kernel, x, noise / scale, pattern, num_rows_in_all=num_rows_in_all)
+        weights = conditional_weights(
+            kernel, x, noise / scale, pattern, features, num_rows_in_all=num_rows_in_all
+        )
         return InverseFactor(pattern, rescaled(weights, scale))
 
 

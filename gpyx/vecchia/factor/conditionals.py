@@ -1,8 +1,8 @@
 """The rows of a sparse inverse Cholesky factor, differentiable by whatever the kernel depends on."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from linear_operator.utils.errors import NotPSDError
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.adjoints import first_order
 from gpyx.vecchia.backends import choice
-from gpyx.vecchia.backends.interface import Backend, Blocks, PairAlgebra, TermAlgebra, Terms
+from gpyx.vecchia.backends.interface import Backend, Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
 from gpyx.vecchia.factor.covariance import MemberKernel
 
@@ -40,29 +40,30 @@ def conditional_weights(
     x: Tensor,
     diagonal: Tensor,
     pattern: Pattern,
+    features: Tensor | None = None,
     *,
     may_fail: bool = False,
     num_rows_in_all: int = 0,
 ) -> Tensor:
-    """Regress each row's variable on the rest of its row, under the covariance `kernel(x) + diag(diagonal)`.
+    """Regress each row's variable on the rest of its row, under `kernel(x) + diag(diagonal) - F F'`.
 
     With coefficients b and residual variance v, the row is (1, -b) / sqrt(v). Cost: O(width^3) a block.
 
     Args:
         x: `(variables, d)`.
-        diagonal: `(variables,)`.
+        diagonal: `(variables,)`; or `(rows, width)`, if each row has its own.
+        features: F, `(variables, u)`, in float64. They add O(width^2 u) a block.
         may_fail: Give a singular block's rows zero as their first weight, instead of adding jitter.
         num_rows_in_all: Of a model that `pattern` is a small part of. It may repay a compiler.
 
     Returns:
         `(rows, width)`, in float64, with zeros at the padding.
     """
-    backend, diagonal = choice.for_blocks(pattern, num_rows_in_all), diagonal.double().contiguous()
-    if backend.terms is not None and (terms := kernel.terms(x)):
-        profiles, coordinates, variances = zip(*terms, strict=True)
-        layout = (list(profiles), [part.shape[-1] for part in coordinates])
-        tensors = diagonal, torch.stack(variances), torch.cat(coordinates, -1)
-        return _FromTerms.apply(backend.terms, pattern, may_fail, layout, *tensors)
+    backend = choice.for_blocks(pattern, num_rows_in_all)
+    job = _Job(backend, pattern, may_fail)
+    tensors = diagonal.double().contiguous(), features
+    if backend.terms is not None and (terms := joined_terms(kernel, x)):
+        return _FromTerms.apply(job, terms[:2], *tensors, *terms[2:])
 
     tables = _tables(backend, pattern)
     on_pairs = kernel.on_pairs(x)
@@ -70,7 +71,16 @@ def conditional_weights(
         values = [checkpoint(on_pairs, table.left, table.right, use_reentrant=False) for table in tables]
     else:
         values = [on_pairs(table.left, table.right) for table in tables]
-    return _FromPairs.apply(backend.pairs, pattern, may_fail, tables, diagonal, *values)
+    return _FromPairs.apply(job, tables, *tensors, *values)
+
+
+def joined_terms(kernel: MemberKernel, x: Tensor) -> Terms | None:
+    """The kernel's stationary terms as the back ends take them, if it is a sum of such."""
+    if not (terms := kernel.terms(x)):
+        return None
+    profiles, coordinates, variances = zip(*terms, strict=True)
+    widths = [part.shape[-1] for part in coordinates]
+    return Terms(list(profiles), widths, torch.stack(variances), torch.cat(coordinates, -1))
 
 
 def rescaled(weights: Tensor, scale: Tensor) -> Tensor:
@@ -90,14 +100,18 @@ def _tables(backend: Backend, pattern: Pattern) -> list[PairTable]:
     return pattern.cache[backend.name]
 
 
-def _with_jitter(
-    pattern: Pattern, may_fail: bool, factor: Callable[[Tensor], Tensor]
-) -> tuple[Tensor, Tensor]:
+class _Job(NamedTuple):
+    backend: Any
+    pattern: Pattern
+    may_fail: bool
+
+
+def _with_jitter(job: _Job, factor: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """Call `factor(jitter)` until every block succeeds, inflating the diagonals of those that fail."""
-    leaders = pattern.blocks[:, 0]
+    leaders = job.pattern.blocks[:, 0]
     jitter = leaders.new_zeros(len(leaders), dtype=torch.float64)
     weights = factor(jitter)
-    while not may_fail and (has_failed := ~(weights[:, 0] > 0)[leaders]).any():
+    while not job.may_fail and (has_failed := ~(weights[:, 0] > 0)[leaders]).any():
         if jitter.max() > MAX_JITTER / 2:
             raise NotPSDError("The kernel is not positive definite, or gives NaN. Check its parameters.")
         jitter = jitter.where(~has_failed, (100 * jitter).clamp_min(1e-12))
@@ -111,56 +125,74 @@ def _with_jitter(
 class _FromTerms(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, algebra: TermAlgebra, pattern: Pattern, may_fail: bool, layout: Any, *tensors: Tensor
+        ctx: Any, job: _Job, layout: Any, diagonal: Tensor, features: Tensor | None, *parts: Tensor
     ) -> Tensor:
-        diagonal, variances, coordinates = tensors
-        terms = Terms(layout[0], layout[1], variances, coordinates)
-        weights, jitter = _with_jitter(
-            pattern, may_fail, lambda jitter: algebra.factor(Blocks(pattern, diagonal, jitter), terms)
-        )
-        ctx.algebra, ctx.pattern, ctx.layout = algebra, pattern, layout
-        ctx.save_for_backward(jitter, weights, *tensors)
+        def factor(jitter: Tensor) -> Tensor:
+            return job.backend.terms.factor(Blocks(job.pattern, diagonal, jitter, features), terms)
+
+        terms = Terms._make((*layout, *parts))
+        weights, jitter = _with_jitter(job, factor)
+        ctx.job, ctx.layout = job, layout
+        ctx.save_for_backward(weights, diagonal, jitter, features, *parts)
         return weights
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        jitter, weights, diagonal, *parts = ctx.saved_tensors
-        blocks, terms = Blocks(ctx.pattern, diagonal, jitter), Terms(*ctx.layout, *parts)
-        *by_terms, by_diagonal = ctx.algebra.adjoint(blocks, terms, weights, by_weights)
-        return None, None, None, None, by_diagonal, *by_terms
+        blocks, given, parts = _unpack(ctx, by_weights)
+        *by_terms, by_diagonal = ctx.job.backend.terms.adjoint(blocks, Terms(*ctx.layout, *parts), given)
+        return None, None, by_diagonal.view_as(blocks.diagonal), _by_features(blocks, given), *by_terms
 
 
 class _FromPairs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, algebra: PairAlgebra, pattern: Pattern, may_fail: bool, tables: Any, *tensors: Tensor
+        ctx: Any, job: _Job, tables: Any, diagonal: Tensor, features: Tensor | None, *values: Tensor
     ) -> Tensor:
-        ctx.algebra, ctx.pattern, ctx.tables = algebra, pattern, tables
-
         def factor(jitter: Tensor) -> Tensor:
-            weights = jitter.new_zeros(pattern.indices.shape)
-            ctx.memos = [algebra.factor(*part, weights) for part in _by_table(ctx, jitter, *tensors)]
+            weights = jitter.new_zeros(job.pattern.indices.shape)
+            parts = _by_table(Blocks(job.pattern, diagonal, jitter, features), tables, values)
+            ctx.memos = [job.backend.pairs.factor(*part, weights) for part in parts]
             return weights
 
-        weights, jitter = _with_jitter(pattern, may_fail, factor)
-        ctx.save_for_backward(weights, jitter, *tensors)
+        weights, jitter = _with_jitter(job, factor)
+        ctx.job, ctx.tables = job, tables
+        ctx.save_for_backward(weights, diagonal, jitter, features, *values)
         return weights
 
     @staticmethod
     @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
-        weights, *tensors = ctx.saved_tensors
-        by_weights, by_diagonal, by_values = by_weights.contiguous(), torch.zeros_like(tensors[1]), []
-        for part, memo in zip(_by_table(ctx, *tensors), ctx.memos, strict=True):
-            by_table_values, by_table_diagonal = ctx.algebra.adjoint(*part, weights, by_weights, memo)
+        blocks, given, values = _unpack(ctx, by_weights)
+        by_diagonal, by_values = torch.zeros_like(blocks.diagonal), []
+        for part, memo in zip(_by_table(blocks, ctx.tables, values), ctx.memos, strict=True):
+            by_table_values, by_table_diagonal = ctx.job.backend.pairs.adjoint(*part, given, memo)
             by_values.append(by_table_values)
-            by_diagonal += by_table_diagonal
-        return None, None, None, None, by_diagonal, *by_values
+            by_diagonal += by_table_diagonal.view_as(by_diagonal)
+        return None, None, by_diagonal, _by_features(blocks, given), *by_values
 
 
-def _by_table(
-    ctx: Any, jitter: Tensor, diagonal: Tensor, *values: Tensor
-) -> Iterator[tuple[Blocks, PairTable, Tensor]]:
-    jitters = jitter.split([len(table.blocks) for table in ctx.tables])
-    return zip((Blocks(ctx.pattern, diagonal, part) for part in jitters), ctx.tables, values, strict=True)
+def _by_table(blocks: Blocks, tables: list[PairTable], values: Sequence[Tensor]) -> Iterator[Any]:
+    jitters = blocks.jitter.split([len(table.blocks) for table in tables])
+    return zip((blocks._replace(jitter=part) for part in jitters), tables, values, strict=True)
+
+
+def _unpack(ctx: Any, by_weights: Tensor) -> tuple[Blocks, Cotangents, list[Tensor]]:
+    weights, diagonal, jitter, features, *rest = ctx.saved_tensors
+    given = Cotangents(
+        weights, by_weights.contiguous(), torch.zeros_like(weights[: 0 if features is None else None])
+    )
+    return Blocks(ctx.job.pattern, diagonal, jitter, features), given, rest
+
+
+def _by_features(blocks: Blocks, given: Cotangents) -> Tensor | None:
+    """(A'W + W'A) F, for the sparse matrices of the weights and the pulls."""
+    pattern, features = blocks.pattern, blocks.features
+    if features is None or not features.requires_grad:
+        return None
+    sparse = choice.for_products(pattern).sparse
+    first, second = (
+        sparse.multiply_transposed(pattern, left, sparse.multiply(pattern, right, features), len(features))
+        for left, right in ((given.pulls, given.weights), (given.weights, given.pulls))
+    )
+    return first.add_(second)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpyx.guards.checks import require_finite, require_small
 from gpyx.vecchia.backends import choice
+from gpyx.vecchia.backends.interface import Search
 from gpyx.vecchia.backends.torch import search as brute_force
 from gpyx.vecchia.backends.tree import Partitions
 
@@ -23,6 +24,10 @@ class PointSet(Partitions):
         return self.points
 
     @cached_property
+    def _search(self) -> Search:
+        return choice.for_search(self)
+
+    @cached_property
     def spatial_order(self) -> Tensor:
         """The rows, with near ones close together, which is the order that suits the caches."""
         if not choice.is_worth_compiling(len(self)):
@@ -31,7 +36,7 @@ class PointSet(Partitions):
 
     def maximin(self) -> Tensor:
         """Start at the row nearest the mean, and always take the row farthest from those taken."""
-        return choice.for_search(self, self.points).maximin(central_rows(self.points))
+        return self._search.maximin(central_rows(self.points))
 
     def nearest_earlier(self, order: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
         """For each position of `order`, or each of `rows`, the `count` nearest earlier positions.
@@ -54,7 +59,7 @@ class PointSet(Partitions):
         require_small((len(queries), count), "The table of neighbours", "Use fewer neighbours.")
         if not count:
             return queries.new_empty(len(queries), 0, dtype=torch.int32)
-        return choice.for_search(self, queries).nearest(ranks, queries, limits, count)
+        return self._search.nearest(ranks, queries, limits, count)
 
 
 def central_rows(points: Tensor) -> Tensor:

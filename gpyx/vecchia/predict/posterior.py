@@ -82,7 +82,11 @@ class VecchiaStrategy(PredictionStrategy):
     """BoTorch switches fast roots off, and then takes the root of a posterior for its Cholesky factor."""
 
     def exact_prediction(
-        self, test_mean: Tensor, test_test_covar: DeferredLinearOperator, test_train_covar: LinearOperator
+        self,
+        test_mean: Tensor,
+        test_test_covar: DeferredLinearOperator,
+        test_train_covar: LinearOperator,
+        **options: object,
     ) -> tuple[Tensor, LinearOperator]:
         in_sequence = settings.fast_computations.covar_root_decomposition.off()
         return super().exact_prediction(test_mean, test_test_covar, test_train_covar, in_sequence=in_sequence)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gpyx.parallel.compiler import floats, inlined
 from gpyx.vecchia.backends.interface import Blocks
+from gpyx.vecchia.backends.numba.features import four_rows, sixteen_products, whole_lanes
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
 from gpyx.vecchia.backends.pattern import MIN_PIVOT
 
@@ -24,14 +25,24 @@ class Rows(NamedTuple):
     indices: ndarray
     lengths: ndarray
     blocks: ndarray
-    diagonal: ndarray  # for each variable
-    jitter: ndarray  # for each block, relative
+    diagonal: ndarray  # flat
+    is_by_entry: bool  # whether `diagonal` follows the entries, and not the variables
+    jitter: ndarray
+    features: ndarray
 
     @classmethod
     def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
-        pattern, diagonal, jitter = blocks
-        indices, lengths = pattern.indices.numpy(), pattern.lengths.numpy()
-        return cls(indices, lengths, groups.numpy(), floats(diagonal), floats(jitter))
+        pattern, diagonal, jitter, features = blocks
+        indices = pattern.indices.numpy(), pattern.lengths.numpy(), groups.numpy()
+        return cls(
+            *indices, floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter), whole_lanes(features)
+        )
+
+    @property
+    def cost(self) -> int:
+        """The operations for a block, roughly."""
+        width = self.indices.shape[1]
+        return width**2 * (4 + (width + self.features.shape[1]) // (4 * LANES))
 
 
 @inlined
@@ -57,10 +68,30 @@ def list_variables(rows: Rows, first: int, count: int, variables: ndarray, sizes
 
 
 @inlined
+def _diagonal_place(rows: Rows, block: int, k: int, variable: int) -> int:
+    row = rows.blocks[block, 0]
+    return row * rows.indices.shape[1] + rows.lengths[row] - 1 - k if rows.is_by_entry else variable
+
+
+@inlined
+def _subtract_products(features: ndarray, variables: ndarray, sizes: ndarray, triangle: ndarray) -> None:
+    """A lane at a time, since it is a variable's features that lie side by side in memory."""
+    for lane in range(LANES):
+        own, last = variables[:, lane], sizes[lane] - 1
+        for i in range(0, last + 1, 4):
+            left = four_rows(own, i, last, features)
+            for j in range(0, i + 1, 4):
+                products = sixteen_products(features, left, four_rows(own, j, last, features))
+                for a in range(min(4, last + 1 - i)):
+                    for b in range(min(4, i + a + 1 - j)):
+                        triangle[row_start(i + a) + j + b, lane] -= products[4 * a + b]
+
+
+@inlined
 def factorise(
     rows: Rows, first: int, size: int, variables: ndarray, sizes: ndarray, triangle: ndarray, floors: ndarray
 ) -> None:
-    """Add the diagonal, then overwrite `triangle` with L, its diagonal inverted.
+    """Complete the kernel's values to the blocks, then overwrite `triangle` with L, its diagonal inverted.
 
     An inverse pivot of zero marks a failure, or a row past the lane's size, and blanks that column.
     """
@@ -69,9 +100,12 @@ def factorise(
         for lane in range(LANES):
             floors[k, lane] = np.inf
             if k < sizes[lane]:
-                total = triangle[entry, lane] + rows.diagonal[np.uint32(variables[k, lane])]
+                place = _diagonal_place(rows, first + lane, k, variables[k, lane])
+                total = triangle[entry, lane] + rows.diagonal[np.uint64(place)]
                 triangle[entry, lane] = total * (1 + rows.jitter[first + lane])
                 floors[k, lane] = total * MIN_PIVOT
+    if rows.features.shape[1]:
+        _subtract_products(rows.features, variables, sizes, triangle)
     for j in range(size):
         own = row_start(j)
         pivot = load(triangle, own + j)
@@ -163,13 +197,13 @@ def pull_back(
     count: int,
     size: int,
     work: tuple[ndarray, ...],
-    weights: ndarray,
-    by_weights: ndarray,
+    given: tuple[ndarray, ...],
     by_entries: ndarray,
     by_diagonal: ndarray,
 ) -> None:
     """Set `by_entries` to the cotangent of the packed covariances, and add to that of the diagonal."""
-    (variables, lengths, triangle, vectors), width = work, weights.shape[1]
+    (variables, lengths, triangle, vectors), (weights, by_weights, pulls) = work, given
+    width = weights.shape[1]
     u, a = vectors[:width], vectors[width:]
     for entry in range(row_start(size)):
         store(by_entries, entry, broadcast(0.0))
@@ -190,6 +224,9 @@ def pull_back(
             for k in range(lengths[lane], longest):
                 a[k, lane] = 0.0
         _solve_backward(triangle, longest, a)
+        for lane in range(count if len(pulls) else 0):
+            for k in range(lengths[lane]):
+                pulls[rows.blocks[first + lane, member], lengths[lane] - 1 - k] = a[k, lane]
         for i in range(longest):
             start, a_i, u_i = row_start(i), load(a, i), load(u, i)
             for j in range(i):
@@ -201,7 +238,8 @@ def pull_back(
         inflation = 1 + rows.jitter[first + lane]
         for k in range(rows.lengths[rows.blocks[first + lane, 0]]):
             by_entries[row_start(k) + k, lane] *= inflation
-            by_diagonal[np.uint32(variables[k, lane])] += by_entries[row_start(k) + k, lane]
+            place = _diagonal_place(rows, first + lane, k, variables[k, lane])
+            by_diagonal[np.uint64(place)] += by_entries[row_start(k) + k, lane]
 
 
 @inlined

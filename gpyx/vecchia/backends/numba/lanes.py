@@ -123,6 +123,20 @@ def zero_unless_greater(typing_context: Any, left: Any, right: Any, value: Any) 
 
 
 @intrinsic
+def total(typing_context: Any, value: Any) -> Any:
+    """The sum over the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(ir.DoubleType(), [ir.DoubleType(), _VECTOR])
+        function = cgutils.get_or_insert_function(
+            builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f64"
+        )
+        return builder.call(function, [ir.DoubleType()(-0.0), arguments[0]], fastmath=("reassoc",))
+
+    return types.float64(LANES_TYPE), generate
+
+
+@intrinsic
 def _sqrt(typing_context: Any, value: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
         kind = ir.FunctionType(_VECTOR, [_VECTOR])

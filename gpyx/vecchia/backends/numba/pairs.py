@@ -8,7 +8,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
-from gpyx.vecchia.backends.interface import Blocks
+from gpyx.vecchia.backends.interface import Blocks, Cotangents
 from gpyx.vecchia.backends.numba.blocks import (
     Rows,
     factorise,
@@ -35,16 +35,17 @@ def tables(pattern: Pattern) -> list[PairTable]:
     chunks = pattern.blocks.split(max(1, ENTRIES_PER_TABLE // entries))
     result: list[Any] = [None] * len(chunks)
 
-    def build(start: int, stop: int) -> None:
-        for number, blocks in enumerate(chunks[start:stop], start):
-            offsets, slots = np.empty(len(blocks), np.int64), np.zeros((len(blocks), entries), np.uint16)
-            pairs = np.empty((2, slots.size), np.int32)
-            rows = pattern.indices.numpy(), pattern.lengths.numpy(), blocks.numpy()
-            count = _number_pairs(*rows, offsets, slots, pairs)
-            arrays = *pairs[:, :count].copy(), offsets, slots
-            result[number] = PairTable(blocks, *map(torch.from_numpy, arrays))
+    def build(blocks: Tensor) -> PairTable:
+        offsets, slots = np.empty(len(blocks), np.int64), np.zeros((len(blocks), entries), np.uint16)
+        pairs = np.empty((2, slots.size), np.int32)
+        rows = pattern.indices.numpy(), pattern.lengths.numpy(), blocks.numpy()
+        count = _number_pairs(*rows, offsets, slots, pairs)
+        return PairTable(blocks, *map(torch.from_numpy, (*pairs[:, :count].copy(), offsets, slots)))
 
-    in_threads(build, len(chunks), ENTRIES_PER_TABLE)
+    def build_some(start: int, stop: int) -> None:
+        result[start:stop] = map(build, chunks[start:stop])
+
+    in_threads(build_some, len(chunks), ENTRIES_PER_TABLE)
     return result
 
 
@@ -52,17 +53,15 @@ def factor(blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor) ->
     in_threads(_factor, *_arguments(blocks, table, values), weights.numpy())
 
 
-def adjoint(
-    blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor, by_weights: Tensor, memo: None
-) -> list[Tensor]:
-    arguments = *_arguments(blocks, table, values), floats(weights), floats(by_weights)
-    return in_threads(_adjoint, *arguments, sums=[values.shape, blocks.diagonal.shape])
+def adjoint(blocks: Blocks, table: PairTable, values: Tensor, given: Cotangents, memo: None) -> list[Tensor]:
+    arguments = *_arguments(blocks, table, values), tuple(map(floats, given))
+    return in_threads(_adjoint, *arguments, sums=[values.shape, blocks.diagonal.numel()])
 
 
 def _arguments(blocks: Blocks, table: PairTable, values: Tensor) -> tuple[Any, ...]:
     """The number of blocks, the cost of one, and what both loops begin with."""
-    arrays = Rows.of(blocks, table.blocks), table.offsets.numpy(), table.slots.numpy(), floats(values)
-    return len(table.blocks), 4 * blocks.pattern.width**2, *arrays
+    rows = Rows.of(blocks, table.blocks)
+    return len(table.blocks), rows.cost, rows, table.offsets.numpy(), table.slots.numpy(), floats(values)
 
 
 @compiled
@@ -127,19 +126,18 @@ def _adjoint(
     offsets: ndarray,
     slots: ndarray,
     values: ndarray,
-    weights: ndarray,
-    by_weights: ndarray,
+    given: tuple[ndarray, ...],
     by_values: ndarray,
     by_diagonal: ndarray,
 ) -> None:
-    variables, sizes, triangle, vectors = work = workspace(weights.shape[1])
+    variables, sizes, triangle, vectors = work = workspace(rows.indices.shape[1])
     by_entries = scratch(len(triangle))
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _gather(first, count, size, offsets, slots, values, triangle)
         factorise(rows, first, size, variables, sizes, triangle, vectors)
-        pull_back(rows, first, count, size, work, weights, by_weights, by_entries, by_diagonal)
+        pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
         for lane in range(count):
             block, offset = first + lane, np.uint64(offsets[first + lane])
             for entry in range(row_start(size)):

@@ -57,6 +57,7 @@ class ScanSearch:
     def __init__(self, partitions: Partitions) -> None:
         self._cells, self._grid = partitions.cells, Grid.around(floats(partitions.points))
         self._rows = _Rows.of(partitions.points, self._grid)
+        self._ranked: tuple[Any, ...] = (None,)
 
     def maximin(self, first: Tensor) -> Tensor:
         """Each round goes on among the farthest rows alone for as long as none of the others could win,
@@ -83,12 +84,14 @@ class ScanSearch:
 
     def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
         cells, rows, asked = self._cells, self._rows, _Rows.of(queries, self._grid)
-        cell_ranks = np.where(cells.members >= 0, integers(ranks)[cells.members], NEVER)
-        moves, result = cell_ranks.argsort(), np.full((len(queries), count), -1, np.int32)
-        members = np.take_along_axis(cells.members, moves, 1)
-        data = cells.boxes, np.take_along_axis(cell_ranks, moves, 1), as_strips(rows.snapped, members)
-        arguments = rows.exact[members.ravel()], asked, cells.project(asked.exact), integers(limits), result
-        in_threads(_nearest, -(-len(queries) // _QUERIES), rows.exact.size, *data, *arguments)
+        if (ranked := self._ranked)[0] is not ranks:
+            cell_ranks = np.where(cells.members >= 0, integers(ranks)[cells.members], NEVER)
+            members = np.take_along_axis(cells.members, cell_ranks.argsort(), 1)
+            points = as_strips(rows.snapped, members), rows.exact[members.ravel()]
+            ranked = self._ranked = ranks, np.sort(cell_ranks), *points
+        result = np.full((len(queries), count), -1, np.int32)
+        arguments = cells.boxes, *ranked[1:], asked, cells.project(asked.exact), integers(limits), result
+        in_threads(_nearest, -(-len(queries) // _QUERIES), rows.exact.size, *arguments)
         return torch.from_numpy(result).to(queries.device)
 
 

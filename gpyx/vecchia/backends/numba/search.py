@@ -1,5 +1,7 @@
 """Exact maximin ordering and nearest neighbours on a k-d tree: near-linear in n at low dimension."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy import ndarray
@@ -24,6 +26,7 @@ class TreeSearch:
 
     def __init__(self, partitions: Partitions) -> None:
         self._points, self._tree = partitions.points, partitions.tree
+        self._ranked: tuple[Any, ...] = (None,)
 
     def maximin(self, first: Tensor) -> Tensor:
         tree, points = self._tree, floats(self._points)
@@ -36,8 +39,10 @@ class TreeSearch:
 
     def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
         tree, result = self._tree, np.empty((len(queries), count), np.int32)
-        leaf_ranks = np.where(tree.members >= 0, integers(ranks)[tree.members], NEVER)
-        arguments = leaf_ranks, tree.node_minima(leaf_ranks.min(-1)), floats(queries), integers(limits)
+        if (ranked := self._ranked)[0] is not ranks:
+            leaf_ranks = np.where(tree.members >= 0, integers(ranks)[tree.members], NEVER)
+            ranked = self._ranked = ranks, leaf_ranks, tree.node_minima(leaf_ranks.min(-1))
+        arguments = *ranked[1:], floats(queries), integers(limits)
         in_threads(_nearest, len(result), _COST_OF_A_NEIGHBOR * count, tree, *arguments, result)
         return torch.from_numpy(result).to(queries.device)
 

@@ -7,8 +7,8 @@ from numpy import ndarray
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from gpyx.parallel.compiler import compiled, floats
-from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
+from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, total
 from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
 from gpyx.vecchia.backends.pattern import HOST, Pattern
 
@@ -25,7 +25,8 @@ def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
 
 def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
     result = np.zeros((size, columns.shape[1]))
-    in_turn(_multiply_transposed, *_arguments(pattern, columns), floats(weights), floats(columns), result)
+    arguments = *_arguments(pattern, columns), floats(weights), floats(columns)
+    in_turn(_multiply_transposed, *arguments, result)
     return torch.from_numpy(result).to(columns)
 
 
@@ -50,17 +51,18 @@ def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) 
     return torch.from_numpy(result).to(columns)
 
 
-def inverse_diagonal(lower: csr_array, targets: ndarray) -> ndarray:
+def inverse_diagonal(lower: csr_array, targets: ndarray, least: float = 0.0) -> ndarray:
     """Some of the diagonal of inv(lower.T @ lower), exactly. Each row of `lower` ends on its diagonal.
 
     Cost: O(width) for each target and each of its ancestors, of which a maximin ordering at low dimension
-    leaves O(width log(rows)). Targets that are near in space should be near in the list.
+    leaves O(width log(rows)). Targets that are near in space should be near in the list. The walk
+    does not go on from an ancestor that adds less than `least` to the variance of each target.
     """
     arguments = (lower.indptr.astype(np.int64), lower.indices.astype(np.int32, copy=False), lower.data)
     result, targets = np.empty(len(targets)), targets.astype(np.int64)
     # The cost is that of a tile whose ancestors are all the rows.
     num_tiles, pending = -(-len(targets) // _TILE), (len(lower.indptr) * _VECTORS_PER_TILE, LANES)
-    in_threads(_inverse_diagonal, num_tiles, lower.nnz, *arguments, targets, result, sums=[pending])
+    in_threads(_inverse_diagonal, num_tiles, lower.nnz, *arguments, targets, least, result, sums=[pending])
     return result
 
 
@@ -68,6 +70,12 @@ def _arguments(pattern: Pattern, columns: Tensor) -> tuple[int, int, ndarray, nd
     """The number of rows, the cost of one, and the pattern. Unsigned indices spare a test of their sign."""
     indices = pattern.indices.numpy().view(np.uint32)
     return len(indices), pattern.width * columns.shape[1], indices, pattern.lengths.numpy()
+
+
+@inlined
+def _fills_lanes(columns: ndarray) -> bool:
+    """As the knots' features do. Other columns are few, and are taken one by one."""
+    return columns.shape[1] % LANES == 0
 
 
 @compiled
@@ -81,11 +89,19 @@ def _multiply(
     result: ndarray,
 ) -> None:
     for row in range(np.uint64(start), np.uint64(stop)):
+        if _fills_lanes(columns):
+            size = columns.shape[1] // LANES
+            for vector in range(size):
+                lanes = broadcast(0.0)
+                for k in range(lengths[row]):
+                    lanes += load(columns, indices[row, k] * size + vector) * weights[row, k]
+                store(result, np.int64(row) * size + vector, lanes)
+            continue
         for column in range(columns.shape[1]):
-            total = 0.0
+            value = 0.0
             for k in range(lengths[row]):
-                total += weights[row, k] * columns[indices[row, k], column]
-            result[row, column] = total
+                value += weights[row, k] * columns[indices[row, k], column]
+            result[row, column] = value
 
 
 @compiled
@@ -99,6 +115,17 @@ def _multiply_transposed(
     result: ndarray,
 ) -> None:
     for row in range(np.uint64(start), np.uint64(stop)):
+        if _fills_lanes(columns):
+            size = columns.shape[1] // LANES
+            for k in range(lengths[row]):
+                own, other, weight = np.int64(row) * size, indices[row, k] * size, weights[row, k]
+                for vector in range(size):
+                    store(
+                        result,
+                        other + vector,
+                        load(result, other + vector) + load(columns, own + vector) * weight,
+                    )
+            continue
         for column in range(columns.shape[1]):
             value = columns[row, column]
             for k in range(lengths[row]):
@@ -110,6 +137,14 @@ def _sampled_outer(
     start: int, stop: int, indices: ndarray, lengths: ndarray, left: ndarray, right: ndarray, result: ndarray
 ) -> None:
     for row in range(np.uint64(start), np.uint64(stop)):
+        if _fills_lanes(left):
+            size = left.shape[1] // LANES
+            for k in range(lengths[row]):
+                own, other, lanes = np.int64(row) * size, indices[row, k] * size, broadcast(0.0)
+                for vector in range(size):
+                    lanes += load(left, own + vector) * load(right, other + vector)
+                result[row, k] = total(lanes)
+            continue
         for column in range(left.shape[1]):
             value = left[row, column]
             for k in range(lengths[row]):
@@ -150,6 +185,7 @@ def _inverse_diagonal(
     earlier: ndarray,
     weights: ndarray,
     positions: ndarray,
+    least: float,
     result: ndarray,
     pending: ndarray,
 ) -> None:
@@ -167,12 +203,15 @@ def _inverse_diagonal(
                 bit = 63 - leading_zeros(flags[word])
                 flags[word] ^= 1 << bit
                 position = word * 64 + bit
-                inverse = 1 / weights[starts[position + 1] - 1]
+                added, inverse = broadcast(0.0), 1 / weights[starts[position + 1] - 1]
                 for vector in range(_VECTORS_PER_TILE):
                     value = load(pending, position * _VECTORS_PER_TILE + vector) * inverse
                     store(pending, position * _VECTORS_PER_TILE + vector, broadcast(0.0))
                     store(solved, vector, value)
                     store(totals, vector, load(totals, vector) + value * value)
+                    added += value * value
+                if total(added) < least:
+                    continue
                 for k in range(np.uint64(starts[position]), np.uint64(starts[position + 1] - 1)):
                     parent, weight = earlier[k], weights[k]
                     flags[np.uint32(parent >> 6)] |= 1 << (parent & 63)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gpyx.kernels.profiles import evaluate_profile
 from gpyx.parallel.compiler import compiled, floats, inlined
-from gpyx.vecchia.backends.interface import Blocks, Terms
+from gpyx.vecchia.backends.interface import Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.numba.blocks import (
     Rows,
     factorise,
@@ -22,16 +22,21 @@ from gpyx.vecchia.backends.numba.blocks import (
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
 from gpyx.vecchia.backends.numba.pieces import in_threads
 
-_profile = inlined(evaluate_profile)
+profile_on_lanes = inlined(evaluate_profile)
 
 
-class _Terms(NamedTuple):
+class TermArrays(NamedTuple):
     """Term t has the columns `bounds[t]:bounds[t + 1]` of the coordinates."""
 
     profiles: ndarray
     bounds: ndarray
     variances: ndarray
     coordinates: ndarray
+
+    @classmethod
+    def of(cls, terms: Terms) -> TermArrays:
+        bounds = np.cumsum([0, *terms.widths])
+        return cls(np.array(terms.profiles), bounds, floats(terms.variances), floats(terms.coordinates))
 
 
 def factor(blocks: Blocks, terms: Terms) -> Tensor:
@@ -40,22 +45,21 @@ def factor(blocks: Blocks, terms: Terms) -> Tensor:
     return torch.from_numpy(weights)
 
 
-def adjoint(blocks: Blocks, terms: Terms, weights: Tensor, by_weights: Tensor) -> list[Tensor]:
-    sums = [part.shape for part in (terms.variances, terms.coordinates, blocks.diagonal)]
-    return in_threads(_adjoint, *_arguments(blocks, terms), floats(weights), floats(by_weights), sums=sums)
+def adjoint(blocks: Blocks, terms: Terms, given: Cotangents) -> list[Tensor]:
+    sums = [terms.variances.shape, terms.coordinates.shape, blocks.diagonal.numel()]
+    return in_threads(_adjoint, *_arguments(blocks, terms), tuple(map(floats, given)), sums=sums)
 
 
-def _arguments(blocks: Blocks, terms: Terms) -> tuple[int, int, Rows, _Terms]:
+def _arguments(blocks: Blocks, terms: Terms) -> tuple[int, int, Rows, TermArrays]:
     """The number of blocks, the cost of one, and what both loops begin with."""
-    bounds = np.cumsum([0, *terms.widths])
-    arrays = _Terms(np.array(terms.profiles), bounds, floats(terms.variances), floats(terms.coordinates))
-    cost = blocks.pattern.width**2 * (4 + sum(terms.widths) // LANES)
-    return len(blocks.jitter), cost, Rows.of(blocks, blocks.pattern.blocks), arrays
+    rows = Rows.of(blocks, blocks.pattern.blocks)
+    cost = rows.cost + blocks.pattern.width**2 * sum(terms.widths) // LANES
+    return len(blocks.jitter), cost, rows, TermArrays.of(terms)
 
 
 @inlined
 def _fill(
-    terms: _Terms,
+    terms: TermArrays,
     size: int,
     variables: ndarray,
     local: ndarray,
@@ -83,7 +87,7 @@ def _fill(
                     store(values, start + j, earlier + difference * difference)
         profile, variance = terms.profiles[term], terms.variances[term]
         for entry in range(entries):
-            value, slope = _profile(profile, load(values, offset + entry))
+            value, slope = profile_on_lanes(profile, load(values, offset + entry))
             earlier = load(triangle, entry) if term else broadcast(0.0)
             store(triangle, entry, earlier + value * variance)
             if is_kept:
@@ -92,7 +96,7 @@ def _fill(
 
 
 @compiled
-def _factor(start: int, stop: int, rows: Rows, terms: _Terms, weights: ndarray) -> None:
+def _factor(start: int, stop: int, rows: Rows, terms: TermArrays, weights: ndarray) -> None:
     width = weights.shape[1]
     variables, sizes, triangle, vectors = workspace(width)
     local = scratch(terms.coordinates.shape[1] * width)
@@ -112,14 +116,13 @@ def _adjoint(
     start: int,
     stop: int,
     rows: Rows,
-    terms: _Terms,
-    weights: ndarray,
-    by_weights: ndarray,
+    terms: TermArrays,
+    given: tuple[ndarray, ...],
     by_variances: ndarray,
     by_coordinates: ndarray,
     by_diagonal: ndarray,
 ) -> None:
-    width, num_terms, num_columns = weights.shape[1], len(terms.profiles), terms.coordinates.shape[1]
+    width, num_terms, num_columns = rows.indices.shape[1], len(terms.profiles), terms.coordinates.shape[1]
     variables, sizes, triangle, vectors = work = workspace(width)
     local, by_local = scratch(num_columns * width), scratch(num_columns * width)
     values, slopes = scratch(num_terms * len(triangle)), scratch(num_terms * len(triangle))
@@ -129,7 +132,7 @@ def _adjoint(
         size = list_variables(rows, first, count, variables, sizes)
         _fill(terms, size, variables, local, triangle, values, slopes)
         factorise(rows, first, size, variables, sizes, triangle, vectors)
-        pull_back(rows, first, count, size, work, weights, by_weights, by_entries, by_diagonal)
+        pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
         for term in range(num_terms):
             offset, total, factor = term * len(triangle), broadcast(0.0), 2 * terms.variances[term]
             for entry in range(row_start(size)):

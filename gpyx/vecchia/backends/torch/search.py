@@ -19,7 +19,8 @@ class BruteForce(NamedTuple):
         return maximin(self.points, first)
 
     def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
-        return nearest(self.points[ranks.argsort()], queries, limits, count)
+        earliest = self.points[ranks.argsort()[: max(int(limits.max()), 1) if len(limits) else None]]
+        return nearest(earliest, queries, limits, count)
 
 
 def maximin(points: Tensor, first: Tensor) -> Tensor:
