@@ -52,7 +52,7 @@ def test_the_variance_of_a_probability(mean, sd):
     def moment(power):
         return integrate.quad(lambda z: special.expit(mean + sd * z) ** power * stats.norm.pdf(z), -9, 9)[0]
 
-    actual = Bernoulli().probability_variance(*torch.tensor([[mean], [sd**2]], dtype=torch.float64))
+    actual = Bernoulli().variance_of_mean(*torch.tensor([[mean], [sd**2]], dtype=torch.float64))
     assert_each_near(actual[0], moment(2) - moment(1) ** 2, 1e-3)
 
 

@@ -28,7 +28,7 @@ from gpyx.models.memo import Memo
 from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
 from gpyx.observations.model import ObservationModel
 from gpyx.results.prediction import Prediction
-from gpyx.results.response import ResponsePrediction
+from gpyx.results.response import observed
 
 
 def default_kernel(num_columns: int, nu: float, active_dims: Any = None) -> Kernel:
@@ -100,25 +100,33 @@ class ReadyModel(PredictionMixin, ExactGP):
             joint: If false, each row is predicted as if it were the only one, and samples are correlated
                 only through the trend. A Vecchia GP fills gaps better when it is true.
             **per_row: For counts, `exposure`: a number or `(t,)`. A model fitted with exposures needs it.
+                For binomial data, `trials` likewise; with 1, the mean is the probability of a success.
         """
         x = new_inputs(x, self.train_inputs[0], self.schema)
         offsets, added_noise = self.observations.new_rows(x, noise, **per_row)
         self.eval()
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
             mean, parts = self._predict_latent(x, joint) if len(x) else (offsets, [])
-            latent = Prediction(mean + offsets, [*parts, DiagLinearOperator(added_noise)])
-        with torch.no_grad():
-            family = self.observations.family
-        return ResponsePrediction(latent, family) if family is not None and noise else latent
+            mean = (mean + offsets).expand(*self.observations.batch_shape, -1)
+            latent = Prediction(mean, [*parts, DiagLinearOperator(added_noise.expand_as(mean))])
+        family = self.observations.family_of_new_rows(x, **per_row) if noise is not False else None
+        return observed(latent, family) if family is not None and noise else latent
 
     def _predict_latent(self, x: Tensor, joint: bool) -> tuple[Tensor, list[Any]]:
         """The mean, and operators that sum to the covariance."""
         features = select_active_dims(self.covar_module, x)
-        means, covariance = self._trend_strategy().predict(features if joint else features.unsqueeze(-2))
-        if not joint:
-            means, covariance = means.squeeze(-2), DiagLinearOperator(covariance.diagonal().squeeze(-1))
+        functions = self.observations.batch_shape
+        if joint and not functions:
+            means, covariance = self._trend_strategy().predict(features)
+        else:
+            # Each row is a set of its own, on an axis in front of any classes'.
+            means, covariance = self._trend_strategy().predict(
+                features.reshape(len(x), *[1] * len(functions), 1, -1)
+            )
+            variances = covariance.diagonal(dim1=-2, dim2=-1).squeeze(-1).movedim(0, -1)
+            means, covariance = means.squeeze(-2).movedim(0, -2), DiagLinearOperator(variances)
         trend = Trend(self.mean_module, self.mean_module.columns(x))
-        return self.mean_module(x) + means[:, 0], [covariance, trend.covariance(means[:, 1:])]
+        return self.mean_module(x) + means[..., 0], [covariance, trend.covariance(means[..., 1:])]
 
     def summary(self, *, standard_errors: bool = True) -> Summary:
         """The parameters in the data's units. Puts the model in eval mode.
@@ -143,8 +151,10 @@ class ReadyModel(PredictionMixin, ExactGP):
         """Of the coefficients that are solved for, given the other parameters."""
         (x,), mean = self.train_inputs, self.mean_module
         self._get_train_prior_distribution([x])
-        errors = mean.beta_covariance.diagonal().sqrt()
-        return estimates("beta", mean.beta, errors, mean.labels(self.schema))
+        errors, labels = mean.beta_covariance.diagonal(dim1=-2, dim2=-1).sqrt(), mean.labels(self.schema)
+        if labels and self.observations.batch_shape and self.classes is not None:
+            labels = [f"{name}: {label}" for name in self.classes for label in labels]
+        return estimates("beta", mean.beta, errors, labels)
 
     @torch.no_grad()
     def set_starting_values(self, *, overwrite: bool) -> None:

@@ -8,16 +8,12 @@ from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
-from gpyx.data import TrainingData, read_inputs, training_data
+from gpyx.data import TrainingData, read_inputs
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.warm_start import subset_sizes
-from gpyx.guards.checks import require_choice
 from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
-from gpyx.observations.gaussian import GaussianNoise
-from gpyx.observations.likelihood import FAMILIES
-from gpyx.observations.linked import linked_observations
-from gpyx.observations.model import ObservationModel
+from gpyx.observations.linked import read_observations
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.recipe import fit_ready_model, patch_rows
 
@@ -28,15 +24,18 @@ class VecchiaGP(ReadyModel):
     Args:
         x: `(n, d)` or `(n,)`: a tensor, an array, a list or a data frame.
         y: `(n,)`. Rows where it is NaN are left out. For `"bernoulli"`, labels of any two classes; a
-            prediction's `mean` is the probability of `classes[1]`.
+            prediction's `mean` is the probability of `classes[1]`. For `"categorical"`, labels of any number;
+            `mean` then has a column for each of `classes`.
         kernel: The base kernel; by default Matérn 3/2 with a lengthscale for each column.
         basis: The trend, as for `BasisMean`.
         covariates: Names or positions of columns of `x` that enter the trend only; text and categories as
             contrasts with their first level. The kernel, `basis` and `active_dims` see the other columns.
-        likelihood: `"gaussian"`, or a family of `LaplaceLikelihood`. The trend and the kernel are then on the
-            scale of its link.
+        likelihood: `"gaussian"`, or a family of `VariationalLikelihood`. The trend and the kernel are then on
+            the scale of its link.
         noise: None to learn the noise variance; a number, or one for each row, to fix it.
         exposure: For counts, the factor on each row's rate.
+        trials: For `"binomial"`, a number or one for each row. `y` counts the successes.
+        inference: For non-Gaussian data, `"variational"` or `"laplace"`. Loading a checkpoint restores its own.
         **options: Those of `VecchiaKernel`, such as `num_neighbors`.
     """
 
@@ -51,20 +50,14 @@ class VecchiaGP(ReadyModel):
         likelihood: str = "gaussian",
         noise: Any = None,
         exposure: Any = None,
+        trials: Any = None,
+        inference: str = "variational",
         **options: Any,
     ) -> None:
-        require_choice(likelihood, "likelihood", ["gaussian", *FAMILIES])
         x = read_inputs(x, covariates)
-        observations: ObservationModel
-        if likelihood == "gaussian":
-            if exposure is not None:
-                raise TypeError('Only counts have an exposure. Pass likelihood="poisson", or leave it out.')
-            data = training_data(x, y)
-            observations = GaussianNoise.of(data, noise)
-        else:
-            if noise is not None:
-                raise TypeError(f"{likelihood} observations have no noise variance to fix.")
-            data, observations = linked_observations(x, y, likelihood, exposure)
+        data, observations = read_observations(
+            x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
+        )
         options["active_dims"] = data.schema.active_dims(options.get("active_dims"))
         covar_module = vecchia_kernel(data, kernel, options, is_gaussian=observations.is_gaussian)
         super().__init__(

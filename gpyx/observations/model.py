@@ -38,6 +38,15 @@ class ObservationModel(ABC):
         """The distribution of a target given the latent value, where a link lies between their scales."""
         return None
 
+    def family_of_new_rows(self, x: Tensor, **per_row: Any) -> Any:
+        """`family`, given `predict`'s arguments."""
+        return self.family
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """That of the latent functions: `(classes,)` where each class has one."""
+        return ()
+
     @property
     def exposure(self) -> Tensor | None:
         """The factor on each training row's rate, `(n,)`."""
@@ -49,7 +58,7 @@ class ObservationModel(ABC):
 
     def per_row(self) -> dict[str, Tensor]:
         """The likelihood's attributes that have an entry for each training row."""
-        return {} if self.exposure is None else {"exposure": self.exposure}
+        return {}
 
     def new_rows(self, x: Tensor, noise: Any) -> tuple[Tensor, Tensor]:
         """What to add to the latent means and variances at `x`, each `(t,)`, given `predict`'s arguments."""

@@ -1,24 +1,31 @@
-"""The iteration that finds the mode of a posterior, for non-Gaussian observations.
+"""The iterations that find a posterior for non-Gaussian observations.
 
-About a point, the log-likelihood is close to that of Gaussian data, and the posterior mean given those is
-the next point. A caller proposes that step, in latent values or in weights; this decides how far to go.
+About a point, the log-likelihood is close to that of Gaussian data, and the posterior given those is the next
+point. A caller proposes that step, in latent values or in weights; this decides how far to go.
 """
 
+from collections import deque
 from collections.abc import Callable
-from math import inf, isnan
+from math import inf, isfinite
 
 import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 TOLERANCE = 1e-7
-"""A step of this size ends the iteration."""
+"""A step of this size ends the climb."""
 
 STALL_SIZE, STALL_STEPS = 1e-4, 3
-"""Steps below this size that have not shrunk for so many turns are rounding error, and end it too."""
+"""Steps below this size that have not shrunk for so many turns are rounding error, and end an iteration."""
 
 MAX_ITERATIONS = 300
 MAX_HALVINGS = 20
+
+MEMORY = 6
+"""The earlier steps from which `settle` extrapolates."""
+
+SETBACK = 2.0
+"""A step that is this many times longer than the last shows that the extrapolation has failed."""
 
 SWING = 0.5
 """A step swings if it undoes this share of the one before."""
@@ -26,33 +33,38 @@ SWING = 0.5
 RECOVERY = 1.2
 """The factor by which steps lengthen again while they do not swing."""
 
+_RIDGE = 1e-10
+
+
+class _Progress:
+    """Tells from the sizes of the steps when to stop, and raises if that time does not come."""
+
+    def __init__(self, tolerance: float) -> None:
+        self._tolerance, self._smallest, self._since_smallest, self._count = tolerance, inf, 0, 0
+
+    def is_done(self, size: float) -> bool:
+        self._count += 1
+        if not isfinite(size) or self._count > MAX_ITERATIONS:
+            raise NotPSDError(
+                "The mode of the latent values was not found. Start from a smaller output scale."
+            )
+        self._since_smallest = 0 if size < self._smallest else self._since_smallest + 1
+        self._smallest = min(self._smallest, size)
+        return size < self._tolerance or (size < STALL_SIZE and self._since_smallest >= STALL_STEPS)
+
 
 def iterate(
-    propose: Callable[[Tensor], tuple[Tensor, float]],
-    point: Tensor,
-    objective: Callable[[Tensor], float] | None = None,
+    propose: Callable[[Tensor], tuple[Tensor, float]], point: Tensor, objective: Callable[[Tensor], float]
 ) -> Tensor:
-    """Follow steps from `point`, a vector, to where they vanish.
+    """Follow steps from `point` up an objective, halving each until it gains.
 
-    Args:
-        propose: Returns the full step from a point, and its size in units that suit `TOLERANCE`.
-        objective: If the steps climb a function, each is halved until it gains. Without one, as when the
-            prior depends on the point, steps are shortened while they swing to and fro.
+    `propose` returns the full step from a point, and its size in units that suit `TOLERANCE`.
     """
-    length, last_step, smallest, since_smallest = 1.0, torch.zeros_like(point), inf, 0
-    value = -inf if objective is None else objective(point)
-    for _ in range(MAX_ITERATIONS):
+    progress, value = _Progress(TOLERANCE), objective(point)
+    while True:
         step, size = propose(point)
-        smallest, since_smallest = (size, 0) if size < smallest else (smallest, since_smallest + 1)
-        if size < TOLERANCE or (size < STALL_SIZE and since_smallest >= STALL_STEPS):
-            return point + length * step
-        if isnan(size):
-            break
-        if objective is None:
-            is_swinging = step @ last_step < -SWING * (last_step @ last_step)
-            length = length / 2 if is_swinging else min(1.0, RECOVERY * length)
-            point, last_step = point + length * step, step
-            continue
+        if progress.is_done(size):
+            return point + step
         for halvings in range(MAX_HALVINGS):
             trial = point + step / 2**halvings
             if (reached := objective(trial)) > value:
@@ -60,4 +72,44 @@ def iterate(
                 break
         else:
             return point
-    raise NotPSDError("The mode of the latent values was not found. Start from a smaller output scale.")
+
+
+def settle(
+    propose: Callable[[Tensor], tuple[Tensor, Tensor]], point: Tensor, tolerance: float, max_move: float = inf
+) -> Tensor:
+    """Follow steps to where they vanish, with no objective to climb, by Anderson's acceleration.
+
+    Args:
+        propose: Returns the full step from a point, and the factors that make its entries comparable.
+        tolerance: Of the length of a step times those factors.
+        max_move: The most that an entry changes at a time.
+    """
+    progress, length, last_size = _Progress(tolerance), 1.0, inf
+    history, last_step = deque[Tensor](maxlen=MEMORY + 1), torch.zeros_like(point)
+    while True:
+        step, factors = propose(point)
+        size = float((factors * step).norm())
+        if progress.is_done(size):
+            return point + length * step
+        is_far = step.abs().max() > max_move
+        if is_far or size > SETBACK * last_size:
+            history.clear()
+        step = step.clamp(-max_move, max_move)
+        if not history:
+            is_swinging = (step * last_step).sum() < -SWING * last_step.square().sum()
+            length = length / 2 if is_swinging else min(1.0, RECOVERY * length)
+        if not is_far:
+            history.append(torch.stack([step, point]))
+        move = _extrapolated(history, factors, length) if len(history) > 1 else length * step
+        point, last_step, last_size = point + move.clamp(-max_move, max_move), step, size
+
+
+def _extrapolated(history: deque[Tensor], factors: Tensor, length: float) -> Tensor:
+    """The move from the last point to where a linear model of the recent steps puts the shortest one."""
+    step = history[-1][0]
+    steps, points = torch.stack(list(history)).diff(dim=0).unbind(1)
+    scaled = (steps * factors).flatten(1)
+    gram = scaled @ scaled.T
+    gram.diagonal().mul_(1 + _RIDGE).add_(torch.finfo(gram.dtype).tiny)
+    shares = torch.linalg.solve(gram, scaled @ (step * factors).flatten())
+    return length * step - torch.tensordot(shares, points + length * steps, 1)

@@ -8,9 +8,8 @@ from statistics import NormalDist
 import numpy as np
 import torch
 from torch import Tensor
-from torch.special import ndtr
 
-from gpyx.results.prediction import NonNormalPrediction, Prediction, central_draws
+from gpyx.results.prediction import NonNormalPrediction, Prediction, central_draws, normal_cdf
 
 type Reader = Callable[[int, Prediction], Tensor]
 
@@ -28,7 +27,7 @@ class MixturePrediction(NonNormalPrediction):
 
     def __init__(self, visit: Callable[[list[int], Reader], list[Tensor]], size: int) -> None:
         def moments(_: int, part: Prediction) -> Tensor:
-            self.family = part.family
+            self.family, self._is_normal = part.family, not isinstance(part, NonNormalPrediction)
             return torch.stack([part.mean, part.variance])
 
         self._visit, self._size = visit, size
@@ -36,12 +35,24 @@ class MixturePrediction(NonNormalPrediction):
         super().__init__(self._means.mean(0), [])
         self.variance = (self._variances + (self._means - self.mean).square()).mean(0)
 
+    @property
+    def expectation(self) -> Prediction:
+        def visit(numbers: list[int], read: Reader) -> list[Tensor]:
+            return self._visit(numbers, lambda number, part: read(number, part.expectation))
+
+        return MixturePrediction(visit, self._size)
+
     @torch.no_grad()
     def _interval(self, tail: float) -> tuple[Tensor, Tensor]:
-        if self.family is None:
+        if self._is_normal:
             return self._quantile(tail), self._quantile(1 - tail)
         lower, upper = central_draws(self._interval_draws, tail, 0)
         return lower, upper
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        if self._is_normal:
+            return normal_cdf(value - self._means, self._variances).mean(0)
+        return torch.stack(self._visit(list(range(self._size)), lambda _, part: part.cdf(value))).mean(0)
 
     def _log_density(self, y: Tensor) -> Tensor:
         parts = self._visit(list(range(self._size)), lambda _, part: part.log_density(y))
@@ -66,11 +77,10 @@ class MixturePrediction(NonNormalPrediction):
 
     def _quantile(self, probability: float) -> Tensor:
         """Of normal components, by bisection: it lies between their own quantiles."""
-        means = self._means.double()
-        deviations = self._variances.double().sqrt().clamp_min(torch.finfo(means.dtype).tiny)
+        means, deviations = self._means.double(), self._variances.double().sqrt()
         low, high = (means + NormalDist().inv_cdf(probability) * deviations).aminmax(dim=0)
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
-            is_low = ndtr((middle - means) / deviations).mean(0) < probability
+            is_low = self._cdf(middle) < probability
             low, high = middle.where(is_low, low), high.where(is_low, middle)
         return ((low + high) / 2).to(self.mean)

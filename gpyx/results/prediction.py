@@ -55,6 +55,16 @@ class Prediction:
         """The lower and upper ends, each `(t,)`, of the central interval with this probability."""
         return self._interval(tail_probability(level))
 
+    def cdf(self, value: Any) -> Tensor:
+        """Each row's probability of not exceeding `value`, which is a number or `(t,)`."""
+        values = as_targets(value, self.mean) if np.ndim(value) else torch.full_like(self.mean, float(value))
+        return self._cdf(values).where(~values.isnan(), values)
+
+    @property
+    def expectation(self) -> Prediction:
+        """Of a non-Gaussian observation, the prediction of its mean: a prevalence, say, or a rate."""
+        raise TypeError("This prediction has no link. For the mean of Gaussian data, pass noise=False.")
+
     def log_density(self, y: Any) -> Tensor:
         """Of each row's own distribution at `y`, `(t,)`."""
         return self._log_density(as_targets(y, self.mean))
@@ -71,6 +81,9 @@ class Prediction:
     def _interval(self, tail: float) -> tuple[Tensor, Tensor]:
         half_width = -NormalDist().inv_cdf(tail) * self.variance.sqrt()
         return self.mean - half_width, self.mean + half_width
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        return normal_cdf(value - self.mean, self.variance)
 
     def _log_density(self, y: Tensor) -> Tensor:
         return torch.distributions.Normal(self.mean, self.variance.sqrt(), validate_args=False).log_prob(y)
@@ -105,6 +118,9 @@ class NonNormalPrediction(Prediction, ABC):
     def _interval(self, tail: float) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
+    def _cdf(self, value: Tensor) -> Tensor: ...
+
+    @abstractmethod
     def _log_density(self, y: Tensor) -> Tensor: ...
 
     @abstractmethod
@@ -128,6 +144,13 @@ def as_targets(y: Any, mean: Tensor) -> Tensor:
     if targets.shape not in (mean.shape, (*mean.shape, 1)):
         raise ValueError(f"y has shape {tuple(targets.shape)}, but the prediction has {tuple(mean.shape)}.")
     return targets.to(mean).view_as(mean)
+
+
+def normal_cdf(errors: Tensor, variances: Tensor) -> Tensor:
+    """The probability of not exceeding the mean by more than `errors`. A variance may be zero."""
+    # `ndtr` rounds the far lower tail to zero.
+    below = torch.erfc(-errors / (2 * variances.where(variances > 0, 1.0)).sqrt()) / 2
+    return below.where(variances > 0, (errors >= 0).to(below))
 
 
 def normal_crps(errors: Tensor, deviations: Tensor) -> Tensor:

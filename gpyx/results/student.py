@@ -5,6 +5,7 @@ import scipy
 import torch
 from torch import Tensor
 
+from gpyx.observations.families import StudentT
 from gpyx.results.prediction import NonNormalPrediction, Prediction
 
 
@@ -22,6 +23,9 @@ class StudentPrediction(NonNormalPrediction):
     def _interval(self, tail: float) -> tuple[Tensor, Tensor]:
         half_width = -float(scipy.special.stdtrit(self.degrees_of_freedom, tail)) * self._scale
         return self.mean - half_width, self.mean + half_width
+
+    def _cdf(self, value: Tensor) -> Tensor:
+        return StudentT(self._scale, self.mean.new_tensor(self.degrees_of_freedom)).cdf(value, self.mean)
 
     def _log_density(self, y: Tensor) -> Tensor:
         return torch.distributions.StudentT(self.degrees_of_freedom, self.mean, self._scale, False).log_prob(

@@ -14,7 +14,7 @@ def test_bernoulli_derivatives_match_autograd():
     log_density = Bernoulli().log_density(y, latent)
     (first,) = torch.autograd.grad(log_density.sum(), latent, create_graph=True)
     (second,) = torch.autograd.grad(first.sum(), latent)
-    gradient, weight = Bernoulli().gradient_and_weight(y, latent)
+    _, gradient, weight = Bernoulli().expected(y, latent, torch.zeros(()))
     assert_near(log_density, torch.distributions.Bernoulli(logits=latent).log_prob(y))
     assert_near(gradient, first)
     assert_near(weight, -second)

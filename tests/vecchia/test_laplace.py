@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpyx
-from gpyx.observations import laplace
+from gpyx.observations import working
 from gpyx.vecchia.factor.batch import Batch
 from tests.support import StockGP, assert_each_near, assert_near, load_reference, log_likelihood, wave
 from tests.vecchia.oracles import gradients, matern, reference_kernel
@@ -36,12 +36,13 @@ def test_modes_and_likelihoods_match_gpvecchia(name, family, variant, backend):
     if variant == "response_first":
         kernel = gpyx.VecchiaKernel(reference_kernel(case), **options)
         (prior,) = kernel._priors_under(Batch(kernel.base_kernel, x, y, y.new_ones(())), variant)
-        problem = laplace.Problem(prior, likelihood.family, y[prior.plan.rows], mean(x), x[:, :0])
+        data = y[None, prior.plan.rows], mean(x)[None], x[None, :, :0]
+        problem = working.Problem([prior], likelihood.family, *data, is_variational=False)
         with torch.no_grad():
-            mode = mean(x)
+            moments = mean(x).expand(2, 1, -1)
             for _ in range(40):
-                mode = laplace.next_predictor(problem, mode)
-        assert_near(mode[prior.plan.slots], case["zy_mode"], 1e-7)
+                moments = working.working_model(problem, moments).moments
+        assert_near(moments[0, 0, prior.plan.slots], case["zy_mode"], 1e-7)
         return
     kernel = gpyx.VecchiaKernel(reference_kernel(case), variant=variant, **options)
     assert_near(
@@ -49,7 +50,7 @@ def test_modes_and_likelihoods_match_gpvecchia(name, family, variant, backend):
         case[f"{variant}_loglik"],
         1e-7,
     )
-    assert_near(likelihood.last_modes[0][1], case[f"{variant}_mode"], 1e-7)
+    assert_near(likelihood.last_moments[0][1][0, 0], case[f"{variant}_mode"], 1e-7)
 
 
 @pytest.mark.parametrize("variant", ["latent", "sgv"])
@@ -73,7 +74,7 @@ def test_gradients_include_the_movement_of_the_mode(family, variant, device):
 def test_families_agree_with_their_distributions(family):
     _, y, likelihood = simulate(family, 20)
     latent, definition = torch.randn(20).double().requires_grad_(), likelihood.family
-    gradient, weight = definition.gradient_and_weight(y, latent)
+    _, gradient, weight = definition.expected(y, latent, torch.zeros_like(y))
     assert_near(gradient, torch.autograd.grad(definition.distribution(latent).log_prob(y).sum(), latent)[0])
     if family != "beta":
         assert_near(weight, -torch.autograd.grad(gradient.sum(), latent)[0])

@@ -167,7 +167,7 @@ def latent_values(block: Tensor, index: Tensor, weights: Tensor, num_functions: 
 def _laplace_likelihood(labels: Tensor, latent: Tensor) -> tuple[Weighting, Targets]:
     """The second-order expansion of the log-likelihood about `latent`, `(K, n)`."""
     if len(labels) == 1:
-        gradient, weight = Bernoulli().gradient_and_weight(labels, latent)
+        _, gradient, weight = Bernoulli().expected(labels, latent, latent.new_zeros(()))
         weighted = weight * latent
     else:
         weight = latent.softmax(0)

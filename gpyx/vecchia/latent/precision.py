@@ -22,6 +22,9 @@ from gpyx.vecchia.latent.layout import LatentPlan, compiled_loops
 
 MAX_DENSE_ROWS = 400
 
+NUDGE = 1e-6
+"""The relative change of a variance over which its gradient is taken as a difference."""
+
 
 class Factor(Protocol):
     """A factorisation of P, built from a square pattern, the weights of A, and d."""
@@ -106,9 +109,10 @@ class DenseFactor:
         return inverse.diagonal(), product.where(self._parts[0].is_entry, 0.0)
 
 
-def factorise(plan: LatentPlan, weights: Tensor) -> Factor:
+def factorise(plan: LatentPlan, weights: Tensor, added: Tensor | float = 0.0) -> Factor:
+    """Of P, with `added` on its diagonal."""
     conditionals, observations = _on_host(weights).chunk(2)
-    arguments = plan.latent, conditionals, observations[:, 0].square()
+    arguments = plan.latent, conditionals, observations[:, 0].square() + added
     if is_worth_compiling(len(conditionals)):
         return (_filled_factor if plan.has_fill else NestedFactor)(*arguments)
     return (DenseFactor if len(conditionals) <= MAX_DENSE_ROWS else _filled_factor)(*arguments)
@@ -117,6 +121,11 @@ def factorise(plan: LatentPlan, weights: Tensor) -> Factor:
 def logdet(factor: Factor, weights: Tensor) -> Tensor:
     """log|P|."""
     return _Logdet.apply(factor, weights)
+
+
+def variances(factor: Factor, plan: LatentPlan, weights: Tensor) -> Tensor:
+    """The diagonal of inv(P)."""
+    return _Variances.apply(factor, plan, weights)
 
 
 def solve(factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
@@ -156,9 +165,34 @@ class _Logdet(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[None, Tensor]:
-        variances, product = (part.to(by_logdet) for part in ctx.factor.selected_inverse)
-        roots = ctx.saved_tensors[0][len(variances) :, :1]
-        return None, joined(product, 2 * by_logdet * variances.unsqueeze(-1) * roots, 2 * by_logdet)
+        return None, _logdet_gradient(*ctx.saved_tensors, *ctx.factor.selected_inverse, by_logdet)
+
+
+def _logdet_gradient(weights: Tensor, variances: Tensor, product: Tensor, factor: Tensor) -> Tensor:
+    """`factor` times the gradient of log|P| by the weights, which is linear in the selected inverse."""
+    by_roots = 2 * factor * variances.to(factor).unsqueeze(-1) * weights[len(variances) :, :1]
+    return joined(product.to(factor), by_roots, 2 * factor)
+
+
+class _Variances(torch.autograd.Function):
+    """They are the slopes of log|P| along its diagonal, so their adjoint is a slope of that one's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, factor: Factor, plan: LatentPlan, weights: Tensor) -> Tensor:
+        ctx.factor, ctx.plan = factor, plan
+        ctx.save_for_backward(weights)
+        return factor.selected_inverse[0].to(weights, copy=True)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_variances: Tensor) -> tuple[Tensor | None, ...]:
+        (weights,), before, direction = ctx.saved_tensors, ctx.factor.selected_inverse, _on_host(by_variances)
+        if not direction.any():
+            return None, None, None
+        length = NUDGE / (direction * before[0]).abs().max()
+        after = factorise(ctx.plan, weights, length * direction).selected_inverse
+        changes = after[0] - before[0], after[1] - before[1]
+        return None, None, _logdet_gradient(weights, *changes, 1 / length.to(weights))
 
 
 class _Solve(torch.autograd.Function):

@@ -21,14 +21,12 @@ class LatentPrior:
         self._nugget: Tensor | None = None
         self._fixed: Tensor | None = None
 
-    @property
-    def depends_on_noise(self) -> bool:
-        return self.plan.has_observations
-
     def given_noise(self, noise: Tensor) -> LatentSystem:
         noise = noise.double()
         noise = noise.clamp_min(1e-12 * noise.detach().median() + 1e-150)
-        conditionals = self._conditionals(noise / self._scale) if self._fixed is None else self._fixed
+        conditionals = self._fixed
+        if conditionals is None or (torch.is_grad_enabled() and not conditionals.requires_grad):
+            conditionals = self._conditionals(noise / self._scale)
         # Without observations among the neighbours the noise plays no part, and one result serves any.
         self._fixed = None if self.plan.has_observations else conditionals
         inverse = torch.zeros_like(noise) if self.plan.is_response_first else noise.rsqrt()
@@ -74,6 +72,10 @@ class LatentSystem:
     def means(self, y: Tensor) -> Tensor:
         """E(f | y)."""
         return -self.deviations(self.innovations(torch.zeros_like(y), y))
+
+    def variances(self) -> Tensor:
+        """The diagonal of Cov(f | y). Cost: that of the factorisation."""
+        return precision.variances(self.factor, self.plan, self.weights)
 
     def deviations(self, innovations: Tensor) -> Tensor:
         """The f that best explains `(2 n, k)` innovations. Normal ones give draws of f - E(f | y)."""

@@ -1,0 +1,68 @@
+"""Observations with heavy-tailed errors."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy
+import torch
+from torch import Tensor, distributions
+
+from gpyx.observations.families.base import Expected, Family, by_scipy
+
+
+@dataclass(frozen=True)
+class StudentT(Family):
+    """y is f plus `scale` times a Student-t error, with more than two degrees of freedom."""
+
+    scale: Tensor
+    degrees_of_freedom: Tensor
+    values = "finite"
+
+    def distribution(self, latent: Tensor) -> distributions.Distribution:
+        return distributions.StudentT(self.degrees_of_freedom, latent, self.scale, validate_args=False)
+
+    def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
+        errors = generator.standard_t(self.degrees_of_freedom.item(), latent.shape)
+        return latent.numpy() + self.scale.item() * errors
+
+    def expected(self, y: Tensor, mean: Tensor, sd: Tensor) -> Expected:
+        """A lower bound, in which the error is normal with an unknown precision. Its weights are positive."""
+        scale, nu = self.scale.to(y), self.degrees_of_freedom.to(y)
+        squares = (y - mean).square() + sd.square()
+        peak = ((nu + 1) / 2).lgamma() - (nu / 2).lgamma() - (nu * torch.pi).log() / 2 - scale.log()
+        weight = (nu + 1) / (nu * scale**2 + squares)
+        return Expected(
+            peak - (nu + 1) / 2 * (squares / (nu * scale**2)).log1p(), weight * (y - mean), weight
+        )
+
+    def cdf(self, y: Tensor, latent: Tensor) -> Tensor:
+        return by_scipy(scipy.special.stdtr, self.degrees_of_freedom, (y - latent) / self.scale)
+
+    def mean(self, latent: Tensor) -> Tensor:
+        return latent
+
+    def link(self, mean: Tensor) -> Tensor:
+        return mean
+
+    def predictive_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return mean
+
+    def variance_of_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return variance
+
+    def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:
+        return variance + self.scale**2 / (1 - 2 / self.degrees_of_freedom)
+
+    def is_possible(self, y: Tensor) -> Tensor:
+        return y.isfinite()
+
+    def rough_latent(self, y: Tensor) -> Tensor:
+        return y
+
+    def unit(self, y: Tensor) -> float:
+        return (y.std(correction=0) + self.scale).item()
+
+    def first_guess(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        # From f = y, an outlier would keep its full weight and drag its neighbours along.
+        centre = y.median()
+        return centre.expand_as(y), (y - centre).abs().median().expand_as(y)

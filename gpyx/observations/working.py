@@ -1,0 +1,141 @@
+"""Non-Gaussian data as a Gaussian working model, over any `Prior`.
+
+Given a normal distribution of each row's linear predictor, with mean e, average the gradient g and the weight
+w of its log-likelihood. The data then act like Gaussian ones e + g / w with noise 1 / w, the sites, and the
+posterior under those gives the next distributions. The fixed point maximises the evidence lower bound (Opper
+and Archambeau 2009). With the variances held at zero it is the mode, and the result is Laplace's
+approximation (as in Zilber and Katzfuss 2021). The coefficients of a trend are found along the way.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpyx.bridge.means import orthonormalizer
+from gpyx.linalg.low_rank import TINY, Sums
+from gpyx.observations.families import Observable
+from gpyx.observations.newton import settle
+from gpyx.observations.smoothers import Prior
+
+# The next three are in the family's `unit`.
+
+TREND_SPREAD = 10.0
+"""The standard deviation of a weak prior that holds each direction of the trend near a least-squares fit.
+Without it, separable classes or all-zero counts would send beta to infinity."""
+
+MAX_MOVE = 2.0
+"""The most that one step changes a row's predictor. A full step can overshoot by orders of magnitude."""
+
+MIN_WEIGHT = 1e-8
+"""A row that is all but certain would otherwise get an infinite noise."""
+
+EXACT_TOLERANCE, TRAINING_TOLERANCE = 1e-7, 3e-3
+"""The length of the last step, in standard deviations of the sites. The bound is off by about its square."""
+
+ADJOINT_SLACK = 10.0
+"""The gradient's share from the movement of the fixed point may be this many times less exact."""
+
+
+class Problem(NamedTuple):
+    """The linear predictor is `mean + columns @ beta + f`, for each of K functions. Tensors are float64.
+
+    K is one, except for several classes. Those share a kernel, and only their differences matter.
+    """
+
+    priors: Sequence[Prior]
+    family: Observable
+    y: Tensor  # (K, n)
+    mean: Tensor  # (K, n)
+    columns: Tensor  # (K, n, p)
+    is_variational: bool
+
+
+class Working(NamedTuple):
+    """The Gaussian model at some moments: the predictors' means above their standard deviations."""
+
+    targets: Tensor  # (K, n)
+    weights: Tensor  # (K, n)
+    moments: Tensor  # (2, K, n), the next ones
+    beta: Tensor  # (K, p)
+    beta_covariance: Tensor  # (K, p, p)
+    log_likelihood: Tensor  # the bound or Laplace's approximation, if the moments are the fixed point
+
+
+def solve(problem: Problem, start: Tensor | None = None, tolerance: float = EXACT_TOLERANCE) -> Working:
+    """Iterate from the moments `start`. The log-likelihood's gradient includes the fixed point's movement."""
+    if start is None:
+        mean, sd = problem.family.first_guess(problem.y)
+        start = torch.stack([mean, sd * problem.is_variational]).detach()
+    to_orthonormal = orthonormalizer(problem.columns.detach())
+    problem = problem._replace(columns=problem.columns @ to_orthonormal)
+
+    @torch.no_grad()
+    def step_from(moments: Tensor) -> tuple[Tensor, Tensor]:
+        working = working_model(problem, moments)
+        return working.moments - moments, working.weights.sqrt()
+
+    moments = settle(step_from, start, tolerance, MAX_MOVE * problem.family.unit(problem.y))
+    working = working_model(problem, moments.requires_grad_(torch.is_grad_enabled()))
+    value = working.log_likelihood
+    if value.requires_grad:
+        value = value + _movement(working, moments, ADJOINT_SLACK * tolerance)
+    return working._replace(
+        beta=(to_orthonormal @ working.beta.unsqueeze(-1)).squeeze(-1),
+        beta_covariance=to_orthonormal @ working.beta_covariance @ to_orthonormal.mT,
+        log_likelihood=value,
+    )
+
+
+def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | float:
+    """What the value gains as the moments go to the fixed point: next to nothing, but for its gradient."""
+    (direct,) = torch.autograd.grad(working.log_likelihood, moments, retain_graph=True)
+    scales = working.weights.detach().rsqrt()
+    # A true bound is stationary there. It is not if the prior depends on the noise, or the weights are inexact.
+    if (direct * scales).norm() < tolerance:
+        return 0.0
+
+    def step_from(adjoint: Tensor) -> tuple[Tensor, Tensor]:
+        # The adjoint of a fixed point is one too: a = d value / d moments + (d next / d moments).T a.
+        (pulled,) = torch.autograd.grad(working.moments, moments, adjoint, retain_graph=True)
+        return direct + pulled - adjoint, scales
+
+    return (settle(step_from, direct, tolerance) * (working.moments - moments.detach())).sum()
+
+
+def working_model(problem: Problem, moments: Tensor) -> Working:
+    """One full step, for orthonormal columns."""
+    priors, family, y, mean, columns, is_variational = problem
+    centre, sd, unit = moments[0], moments[1] * is_variational, family.unit(y)
+    log_density, gradient, weights = family.expected(y, centre, sd)
+    weights = weights.clamp_min(MIN_WEIGHT / unit**2)
+    targets = centre + gradient / weights
+    rough = columns.mT @ (family.rough_latent(y) - mean).unsqueeze(-1)
+    mean = mean + (columns @ rough).squeeze(-1)
+    parts = zip(priors, 1 / weights, targets - mean, columns, strict=True)
+    precision = 1 / (y.shape[-1] * (TREND_SPREAD * unit) ** 2)
+    fits = [_regress(*part, precision, is_variational) for part in parts]
+    fitted, next_sd, step, covariance, evidence = map(torch.stack, zip(*fits, strict=True))
+    if len(priors) > 1:
+        # The classes' common part is zero in the end, but their separate sites would let it get there slowly.
+        fitted = fitted - fitted.mean(0)
+    # This exchanges the working model's density of each row for the true one.
+    swap = log_density + (gradient**2 / weights + weights * sd**2 - weights.log()) / 2
+    following = torch.stack([mean + fitted, next_sd])
+    return Working(targets, weights, following, rough[..., 0] + step, covariance, swap.sum() + evidence.sum())
+
+
+def _regress(
+    prior: Prior, noise: Tensor, targets: Tensor, columns: Tensor, precision: float, has_variances: bool
+) -> tuple[Tensor, ...]:
+    """Gaussian regression: the fit, its deviations given beta, beta, its covariance, and the log density."""
+    system, stacked = prior.given_noise(noise), torch.cat([columns, targets.unsqueeze(-1)], 1)
+    smoothed = system.means(stacked)
+    whitened, logdet = system.whiten(stacked, smoothed)
+    trend = Sums.from_gram(whitened.T @ whitened, logdet).weights(prior=precision)
+    beta = trend.mean[:, 0]
+    fitted = smoothed[:, -1] + (columns - smoothed[:, :-1]) @ beta
+    quadratic = (whitened[:, -1] - whitened[:, :-1] @ beta).square().sum() + precision * beta @ beta
+    sd = system.variances().clamp_min(TINY).sqrt() if has_variances else torch.zeros_like(fitted)
+    return fitted, sd, beta, trend.covariance, -(quadratic + logdet) / 2
