@@ -3,6 +3,7 @@
 from gpyx.bayes.conjugate_gp import ConjugateGP
 from gpyx.bayes.draws import PosteriorDraws
 from gpyx.bayes.sampling import sample_posterior
+from gpyx.bridge import patches as _patches
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.mixin import PredictionMixin
 from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
@@ -31,6 +32,8 @@ from gpyx.vecchia.factor.operator import VecchiaLinearOperator
 from gpyx.vecchia.graph.points import maximin_order, ordered_neighbors
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
+
+_patches.install()
 
 __all__ = [
     "ARDPrior",

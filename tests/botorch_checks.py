@@ -1,10 +1,8 @@
 """What `test_botorch.py` runs in a process of its own."""
 
 import sys
-import warnings
 
 import gpytorch
-import pytest
 import torch
 from botorch.acquisition import qKnowledgeGradient, qLogExpectedImprovement, qLogNoisyExpectedImprovement
 from botorch.fit import fit_gpytorch_mll
@@ -14,7 +12,6 @@ from botorch.sampling import SobolQMCNormalSampler
 from botorch.utils.low_rank import sample_cached_cholesky
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from linear_operator.utils.warnings import PerformanceWarning
 
 import gpyx
 from tests.fic import dense
@@ -105,17 +102,13 @@ def import_changes_no_ready_made_model():
             assert_near(ours, theirs)
 
 
-def stock_mll_is_never_silently_dense():
-    for kernel in vecchia, fic:
-        model = single_task(kernel())
-        with pytest.warns(PerformanceWarning, match="ProfiledMarginalLogLikelihood"):
-            slow = log_likelihood(model)
-        with gpytorch.settings.fast_computations(log_prob=True):
-            assert_near(log_likelihood(model), slow)
-        assert_near(log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood), slow)
-        large = single_task(kernel(), wave(4100))
-        with pytest.raises(ValueError, match="ProfiledMarginalLogLikelihood"):
-            fit_gpytorch_mll(ExactMarginalLogLikelihood(large.likelihood, large))
+def stock_mll_is_not_dense():
+    for kernel in vecchia(), ScaleKernel(fic()):
+        model = single_task(kernel, wave(1000))
+        with LargestTensor() as largest:
+            value = log_likelihood(model)
+        assert largest.elements < 1000**2 / 10
+        assert_near(log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood), value)
 
 
 def fic_equals_its_dense_kernel():
@@ -208,7 +201,7 @@ def fit_and_optimise():
     for kernel in vecchia(), fic():
         model = single_task(kernel, (x, y))
         with LargestTensor() as largest:
-            fit_gpytorch_mll(gpyx.ProfiledMarginalLogLikelihood(model.likelihood, model))
+            fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         assert largest.elements < 1000**2 / 10
         for acquisition in qLogExpectedImprovement(model, 0.8), qLogNoisyExpectedImprovement(model, x):
             best, _ = optimize_acqf(acquisition, bounds, q=1, num_restarts=2, raw_samples=32)
@@ -216,5 +209,4 @@ def fit_and_optimise():
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("error", PerformanceWarning)
     run_checks({name: globals()[name] for name in CHECKS}, sys.argv[1])

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(find_spec("botorch") is None, reason="needs BoTo
 
 CHECKS = [
     "import_changes_no_ready_made_model",
-    "stock_mll_is_never_silently_dense",
+    "stock_mll_is_not_dense",
     "fic_equals_its_dense_kernel",
     "vecchia_with_all_neighbours_is_exact",
     "vecchia_is_near_the_exact_gp",

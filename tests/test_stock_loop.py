@@ -3,7 +3,7 @@
 import gpytorch
 import pytest
 import torch
-from gpytorch import kernels, settings
+from gpytorch import kernels
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
@@ -103,7 +103,7 @@ class Combining(StockGP):
 @pytest.mark.filterwarnings("ignore:A not p.d.")  # A product may factor the singular IndexKernel first.
 def test_algebra_on_the_output_is_refused(name, combine, is_scaled):
     kernel = WRAPPERS[name](matern(), X)
-    for other in kernels.RBFKernel(), kernels.IndexKernel(2, active_dims=[0]):
+    for other in kernels.RBFKernel(), kernels.ScaleKernel(kernels.IndexKernel(2, active_dims=[0])):
         model = Combining(kernels.ScaleKernel(kernel) if is_scaled else kernel, combine, other)
         with pytest.raises(ValueError, match="Compose inside"):
             log_likelihood(model)
@@ -117,8 +117,7 @@ def test_a_multiple_of_the_output_keeps_the_approximation(wrap):
     doubled.outputscale = X.new_tensor(2.0)
     model = Combining(wrap(matern(), X), lambda ours, other: 4 * ours / 2, kernels.RBFKernel())
     assert_near(log_likelihood(model), log_likelihood(StockGP(X, Y, doubled)))
-    with pytest.raises(ValueError, match="Compose inside"):
-        model.eval()(X[:3] / 2)
+    assert_near(model.eval()(X[:3] / 2).stddev, StockGP(X, Y, doubled).eval()(X[:3] / 2).stddev)
 
 
 def test_all_algebra_of_a_noise_free_prior_is_that_of_the_approximation():
@@ -130,7 +129,7 @@ def test_all_algebra_of_a_noise_free_prior_is_that_of_the_approximation():
 
 
 @each_wrapper
-def test_multitask_and_variational_models_are_refused(wrap):
+def test_variational_models_and_outer_multitask_kernels_are_refused(wrap):
     class Variational(gpytorch.models.ApproximateGP):
         def __init__(self):
             distribution = gpytorch.variational.CholeskyVariationalDistribution(5)
@@ -140,12 +139,10 @@ def test_multitask_and_variational_models_are_refused(wrap):
         def forward(self, x):
             return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.covar_module(x))
 
-    with pytest.raises(ValueError, match="outermost"):
+    with pytest.raises(ValueError, match="Compose inside"):
         Variational().double()(X)
-    with pytest.raises(ValueError, match="outermost"):
+    with pytest.raises(ValueError, match="Compose inside"):
         kernels.MultitaskKernel(wrap(matern(), X), 2).double()(X).to_dense()
-    with pytest.raises(ValueError, match="one output"):
-        log_likelihood(StockGP(X, Y, wrap(kernels.MultitaskKernel(matern(), 2), X)))
 
 
 @each_wrapper
@@ -161,8 +158,6 @@ def test_missing_values_are_refused(wrap):
     for x, y in (X.index_fill(0, row, torch.inf), Y), (X, Y.index_fill(0, row, torch.nan)):
         with pytest.raises(ValueError, match="Row 11|support"):
             log_likelihood(StockGP(x, y, wrap(matern(), X)))
-    with settings.observation_nan_policy("mask"), pytest.raises(ValueError, match="Drop the rows"):
-        log_likelihood(StockGP(X, Y.index_fill(0, row, torch.nan), wrap(matern(), X)))
 
 
 @each_wrapper

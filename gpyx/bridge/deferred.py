@@ -2,25 +2,34 @@
 
 An approximation is built from the kernel and the noise together, but GPyTorch evaluates the kernel first
 and adds the noise afterwards. So a gpyx kernel returns a placeholder, and the addition does the work.
-Any other algebra on the placeholder would use the kernel without its approximation, and is refused.
+A product with constants or with an `IndexKernel` is another placeholder. Any other algebra would use the
+kernel without its approximation, and is refused.
 """
 
-import inspect
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import torch
 from gpytorch import settings
+from gpytorch.kernels import IndexKernel
 from gpytorch.lazy import LazyEvaluatedKernelTensor
-from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator, ZeroLinearOperator
+from linear_operator import LinearOperator, to_linear_operator
+from linear_operator.operators import BlockInterleavedLinearOperator, DiagLinearOperator, ZeroLinearOperator
 from torch import Tensor
 
+from gpyx.bridge.noise import MaskableLinearOperator, MixedLinearOperator, output_noise_root
 from gpyx.guards.checks import require_finite, require_small
 from gpyx.guards.inference_mode import lasting_tensors
+from gpyx.kernels.rows import TaskKernel, with_index
+from gpyx.kernels.tree import computes
+from gpyx.linalg.triangular import lower_inverse
 
 if TYPE_CHECKING:
     from gpyx.bridge.wrapper import ApproximationKernel
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -28,54 +37,128 @@ class KernelHandle:
     """Hides a kernel from `LinearOperator.to`, which would cast the module in place."""
 
     kernel: ApproximationKernel
-    # Entries are for those who call the kernel itself. Another model, such as a multitask or variational
-    # one, would use them without the approximation.
+    # Entries are for those who call the kernel itself. Another kernel, operator or model, such as a
+    # variational one, would use them without the approximation.
     is_readable: bool = False
+    # If the rows are all the outputs of each input: the kernel for other combinations of those outputs.
+    mixed: Callable[[Tensor], ApproximationKernel] | None = None
 
 
-class _AwaitsNoise(LinearOperator):
-    """Sends the algebra of a prior covariance to its approximation."""
+class DeferredLinearOperator(LazyEvaluatedKernelTensor):
+    """`scale * kernel(x1, x2)`, not yet computed. GPyTorch finds the prediction strategy by its base class.
+
+    Args:
+        x1: `(*batch, n1, d)`.
+        x2: `(*batch, n2, d)`.
+        scale: `(*batch, 1, 1)`, the output scale of a `ScaleKernel` around the gpyx kernel.
+        handle: The gpyx kernel, with one output a row.
+    """
+
+    def __init__(self, x1: Tensor, x2: Tensor, scale: Tensor, *, handle: KernelHandle) -> None:
+        LinearOperator.__init__(self, x1, x2, scale, handle=handle)
+        self.x1, self.x2, self.scale, self.handle = x1, x2, scale, handle
+        self.kernel = handle.kernel
+
+    def with_handle(self, **changes: Any) -> Self:
+        return type(self)(*self._args, handle=replace(self.handle, **changes))
+
+    def to_members(self, values: Tensor) -> Tensor:
+        """Arrange values for this operator's rows, `(*batch, n)`, as `x1` has its rows."""
+        return values
+
+    def from_members(self, values: Tensor) -> Tensor:
+        """The inverse of `to_members`."""
+        return values
+
+    def joined(self, covariance: LinearOperator) -> LinearOperator:
+        """`from_members` for a covariance."""
+        return covariance
+
+    @lasting_tensors()
+    def with_noise(self, noise: Tensor, observed: Tensor | None = None) -> LinearOperator:
+        """Build the approximation for noise variances `(*batch, n)`, perhaps on the `observed` rows alone."""
+        if self.x1 is not self.x2 and not torch.equal(self.x1, self.x2):
+            raise ValueError("Noise can be added only to the covariance of one set of inputs with itself.")
+        x, noise = self.x1, self.to_members(noise)
+        if observed is not None:
+            self.require_maskable()
+            x, noise = x[..., observed, :], noise[..., observed]
+        require_finite(x, "the inputs")
+        return self.joined(self.kernel.add_noise(x, noise, self.scale[..., 0, 0]))
+
+    def require_maskable(self) -> None:
+        """Refuse to drop single rows, if that cannot be done."""
+
+    def decorrelated(self, noise: LinearOperator) -> tuple[Self, Tensor]:
+        """For noise with the covariance L L' among the outputs of an input: the prior of inv(L) f, and L."""
+        root = output_noise_root(noise)
+        if root is None or self.handle.mixed is None:
+            self.kernel.refuse_composition()
+        return self.with_handle(kernel=self.handle.mixed(lower_inverse(root)), mixed=None), root
 
     def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
-        deferred = self.evaluate_kernel()
         if isinstance(other, ZeroLinearOperator):
             return self
         if not isinstance(other, DiagLinearOperator):
-            return deferred.kernel.refuse_composition()
-        return deferred.with_noise(other.diagonal())
+            prior, root = self.decorrelated(other)
+            return MixedLinearOperator(prior.with_noise(root.new_ones(self.shape[-1])), root)
+        noise = other.diagonal()
+        if settings.observation_nan_policy.value() != "mask":
+            return self.with_noise(noise)
+        shape = torch.broadcast_shapes(self.shape[:-1], noise.shape)
+        return MaskableLinearOperator.of(noise.new_empty(*shape, 0), partial(self.with_noise, noise))
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
-        return self.evaluate_kernel().with_noise(diag.expand(self.shape[:-1]))
+        return self + DiagLinearOperator(diag.expand(self.shape[:-1]))
 
     def mul(self, other: Tensor | LinearOperator | float) -> LinearOperator:
-        deferred = self.evaluate_kernel()
+        if type(other) is LazyEvaluatedKernelTensor and computes(other.kernel, IndexKernel):
+            x1, x2 = with_index(self.x1, other.x1), with_index(self.x2, other.x2)
+            kernel = self.kernel.on_rows(
+                TaskKernel(self.kernel.base_kernel, other.kernel), other.kernel.raw_var.shape[-1]
+            )
+            return DeferredLinearOperator(
+                x1, x2, self.scale, handle=KernelHandle(kernel, self.handle.is_readable)
+            )
         if isinstance(other, LinearOperator) or any(n != 1 for n in torch.as_tensor(other).shape[-2:]):
             self.kernel.refuse_composition()
-        return DeferredLinearOperator(
-            deferred.x1, deferred.x2, deferred.scale * other, handle=deferred.handle
-        )
+        return DeferredLinearOperator(self.x1, self.x2, self.scale * other, handle=self.handle)
 
-    def _prod_batch(self, dim: int) -> None:
+    def evaluate_kernel(self) -> Self:
+        return self
+
+    def representation(self) -> tuple[Tensor, ...]:
+        return self._args
+
+    def representation_tree(self) -> Any:
+        # An operator that holds this one, such as a sum, rebuilds it from this tree before any solve.
+        return LinearOperator.representation_tree(self.with_handle(is_readable=False))
+
+    def _require_readable(self) -> None:
+        if not self.handle.is_readable:
+            self.kernel.refuse_composition()
+
+    def to_dense(self) -> Tensor:
+        self._require_readable()
+        require_small(self.shape, "A dense kernel matrix", "Evaluate the kernel on fewer rows.")
+        return self.scale * self.kernel.dense(self.x1, self.x2)
+
+    def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
+        # The stock matmul would not reach the kernel's parameters with its gradient.
+        return self.to_dense() @ other
+
+    def _matmul(self, rhs: Tensor) -> NoReturn:
         self.kernel.refuse_composition()
 
-    def _refuse_other_operators(self) -> None:
-        """As the second operand of a product, or a block of a larger operator, this one is never told so.
+    def _prod_batch(self, dim: int) -> NoReturn:
+        self.kernel.refuse_composition()
 
-        It gets the same calls as from a user who reads its entries, so only the stack tells the two apart.
-        """
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            caller = type(frame.f_locals.get("self"))
-            if issubclass(caller, LinearOperator) and not issubclass(caller, _AwaitsNoise):
-                self.kernel.refuse_composition()
-
-    def _root_decomposition_size(self) -> int:
-        # A product asks this first, and so is refused before it factors its other operand.
-        self._refuse_other_operators()
-        return super()._root_decomposition_size()
+    def _root_decomposition_size(self) -> NoReturn:
+        # Only an elementwise product of operators asks this.
+        self.kernel.refuse_composition()
 
     def _without_noise(self) -> LinearOperator:
-        self._refuse_other_operators()
+        self._require_readable()
         return self.add_jitter(0.0)
 
     def inv_quad(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -96,81 +179,102 @@ class _AwaitsNoise(LinearOperator):
     def cholesky(self, upper: bool = False) -> LinearOperator:
         return self._without_noise().cholesky(upper)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.x1.dtype
 
-class DeferredLinearOperator(_AwaitsNoise):
-    """`scale * kernel(x1, x2)`, not yet computed.
-
-    Args:
-        x1: `(*batch, n1, d)`.
-        x2: `(*batch, n2, d)`.
-        scale: `(*batch, 1, 1)`, the output scale of a `ScaleKernel` around the gpyx kernel.
-        handle: The gpyx kernel.
-    """
-
-    def __init__(self, x1: Tensor, x2: Tensor, scale: Tensor, *, handle: KernelHandle) -> None:
-        super().__init__(x1, x2, scale, handle=handle)
-        self.x1, self.x2, self.scale, self.handle = x1, x2, scale, handle
-        self.kernel = handle.kernel
-
-    @lasting_tensors()
-    def with_noise(self, noise: Tensor) -> LinearOperator:
-        """Build the approximation for noise variances of shape `(*batch, n)`."""
-        if self.x1 is not self.x2 and not torch.equal(self.x1, self.x2):
-            raise ValueError("Noise can be added only to the covariance of one set of inputs with itself.")
-        if settings.observation_nan_policy.value() != "ignore":
-            raise ValueError("gpyx kernels take no observation_nan_policy. Drop the rows with NaN targets.")
-        require_finite(self.x1, "the inputs")
-        return self.kernel.add_noise(self.x1, noise, self.scale[..., 0, 0])
-
-    def evaluate_kernel(self) -> DeferredLinearOperator:
-        return self
-
-    def to_dense(self) -> Tensor:
-        self._refuse_other_operators()
-        if not self.handle.is_readable:
-            self.kernel.refuse_composition()
-        require_small(self.shape, "A dense kernel matrix", "Evaluate the kernel on fewer rows.")
-        return self.scale * self.kernel.dense(self.x1, self.x2)
-
-    def _matmul(self, rhs: Tensor) -> NoReturn:
-        self.kernel.refuse_composition()
+    @cached_property
+    def _members_shape(self) -> torch.Size:
+        return torch.broadcast_shapes(*(tensor.shape[:-2] for tensor in self._args), self.kernel.batch_shape)
 
     def _size(self) -> torch.Size:
-        batch_shapes = [tensor.shape[:-2] for tensor in (self.x1, self.x2, self.scale)]
-        batch_shape = torch.broadcast_shapes(*batch_shapes, self.kernel.batch_shape)
-        return torch.Size((*batch_shape, self.x1.shape[-2], self.x2.shape[-2]))
-
-    def _transpose_nonbatch(self) -> DeferredLinearOperator:
-        return DeferredLinearOperator(self.x2, self.x1, self.scale, handle=self.handle)
-
-    def _expand_batch(self, batch_shape: torch.Size) -> DeferredLinearOperator:
-        return DeferredLinearOperator(
-            self.x1, self.x2, self.scale.expand(*batch_shape, 1, 1), handle=self.handle
-        )
+        return torch.Size((*self._members_shape, self.x1.shape[-2], self.x2.shape[-2]))
 
     def _diagonal(self) -> Tensor:
-        return self.scale[..., 0] * self.kernel.forward(self.x1, self.x2, diag=True)
+        return self.from_members(self.scale[..., 0] * self.kernel.diagonal(self.x1, self.x2))
+
+    def _transpose_nonbatch(self) -> Self:
+        return type(self)(self.x2, self.x1, self.scale, handle=self.handle)
+
+    def _expand_batch(self, batch_shape: torch.Size) -> Self:
+        own = self._members_shape[self.batch_dim :]
+        return type(self)(self.x1, self.x2, self.scale.expand(*batch_shape, *own, 1, 1), handle=self.handle)
+
+    def _expanded_args(self) -> list[Tensor]:
+        return [tensor.expand(*self._members_shape, -1, -1) for tensor in self._args]
+
+    def _unsqueeze_batch(self, dim: int) -> Self:
+        if dim > len(self._members_shape) - len(self.kernel.batch_shape):
+            self.kernel.refuse_composition()
+        return type(self)(*(tensor.unsqueeze(dim) for tensor in self._expanded_args()), handle=self.handle)
+
+    def repeat(self, *sizes: int) -> Self:
+        *repeats, rows, columns = sizes
+        repeats += [1] * (len(self._members_shape) - self.batch_dim)
+        counts = (rows, columns, 1)
+        parts = (part.repeat(*repeats, n, 1) for part, n in zip(self._expanded_args(), counts, strict=True))
+        return type(self)(*parts, handle=self.handle)
+
+    __getitem__ = LinearOperator.__getitem__
+
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
+        (x1, x2, scale), handle = self._args, self.handle
+        if not all(isinstance(index, slice) and index == _ALL for index in batch_indices):
+            x1, x2, scale = (tensor[batch_indices] for tensor in self._expanded_args())
+            if self.kernel.batch_shape:
+                kernel = self.kernel.expand_batch(self._members_shape)[batch_indices]
+                handle = KernelHandle(kernel, handle.is_readable)
+        rows, columns = x1[..., row_index, :], x2[..., col_index, :]
+        if (rows.shape, columns.shape) != (x1.shape, x2.shape):
+            # Variational models cut the joint covariance into blocks and would use each without the noise.
+            handle = KernelHandle(handle.kernel)
+        return type(self)(rows, columns, scale, handle=handle)
 
 
-class LazyApproximation(_AwaitsNoise, LazyEvaluatedKernelTensor):
-    """What calling a gpyx kernel returns. GPyTorch finds the prediction strategy through its base class."""
+class IndependentOutputs(DeferredLinearOperator):
+    """The members along the last batch axis as outputs of one model, whose rows are interleaved."""
 
-    _is_block = False
+    def to_members(self, values: Tensor) -> Tensor:
+        return values.unflatten(-1, (-1, self._members_shape[-1])).mT
 
-    def evaluate_kernel(self) -> DeferredLinearOperator:
-        deferred = self.kernel.forward(self.x1, self.x2)
-        handle = KernelHandle(self.kernel, is_readable=not self._is_block)
-        return DeferredLinearOperator(deferred.x1, deferred.x2, deferred.scale, handle=handle)
+    def from_members(self, values: Tensor) -> Tensor:
+        return values.mT.flatten(-2)
+
+    def joined(self, covariance: LinearOperator) -> LinearOperator:
+        return BlockInterleavedLinearOperator(covariance)
+
+    def require_maskable(self) -> NoReturn:
+        raise ValueError(
+            "With from_batch_mvn, gpyx needs all the outputs of each row. For missing targets, put a "
+            "MultitaskKernel inside the gpyx kernel, or fit one model for each output."
+        )
+
+    def decorrelated(self, noise: LinearOperator) -> NoReturn:
+        raise ValueError(
+            "With from_batch_mvn, gpyx needs independent noise. Give the likelihood rank=0, or put a "
+            "MultitaskKernel or an LCMKernel inside the gpyx kernel."
+        )
+
+    def mul(self, other: Tensor | LinearOperator | float) -> LinearOperator:
+        if isinstance(other, LinearOperator) or torch.as_tensor(other).numel() != 1:
+            self.kernel.refuse_composition()
+        return type(self)(self.x1, self.x2, self.scale * other, handle=self.handle)
 
     def to_dense(self) -> Tensor:
-        return self.evaluate_kernel().to_dense()
+        return BlockInterleavedLinearOperator(to_linear_operator(super().to_dense())).to_dense()
 
-    def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
-        # The stock matmul would not reach the kernel's parameters with its gradient.
-        return self.to_dense() @ other
+    def _size(self) -> torch.Size:
+        *batch_shape, q, rows, columns = super()._size()
+        return torch.Size((*batch_shape, q * rows, q * columns))
 
-    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> LinearOperator:
-        part = super()._getitem(row_index, col_index, *batch_indices)
-        # Variational models cut the joint covariance into blocks and would use each without the noise.
-        part._is_block = self._is_block or part.matrix_shape != self.matrix_shape
-        return part
+    def _getitem(self, row_index: Any, col_index: Any, *batch_indices: Any) -> Self:
+        q = self._members_shape[-1]
+
+        def inputs(index: Any, size: int) -> slice:
+            start, stop, step = index.indices(size) if isinstance(index, slice) else (0, 0, 0)
+            if step != 1 or start % q or stop % q:
+                self.kernel.refuse_composition()
+            return slice(start // q, stop // q)
+
+        rows, columns = inputs(row_index, self.shape[-2]), inputs(col_index, self.shape[-1])
+        return super()._getitem(rows, columns, *batch_indices)

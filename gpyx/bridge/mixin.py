@@ -85,10 +85,9 @@ class PredictionMixin(Module):
             trend = self._latest_trend() if has_trend else None
         covariance = prior.lazy_covariance_matrix.evaluate_kernel()
         if isinstance(covariance, DeferredLinearOperator):
-            batch_shape = torch.broadcast_shapes(
-                prior.batch_shape, train_prior.batch_shape, self.train_targets.shape[:-1]
-            )
-            return prior.mean, covariance, trend, batch_shape, prior.event_shape, type(prior)
+            of_targets = self.train_targets.shape[: -len(prior.event_shape)]
+            batch_shape = torch.broadcast_shapes(prior.batch_shape, train_prior.batch_shape, of_targets)
+            return prior.loc, covariance, trend, batch_shape, prior.event_shape, type(prior)
         mean, covariance, cross, *rest = super()._get_test_prior_mean_and_covariances(
             train_inputs, test_inputs, **kwargs
         )

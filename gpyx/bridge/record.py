@@ -58,7 +58,7 @@ def _settings(module: torch.nn.Module) -> dict[str, Any]:
         dims = None if module.active_dims is None else module.active_dims.tolist()
         kind = {
             "kernel": type(module).__name__,
-            "ard_num_dims": module.ard_num_dims or 1,
+            "ard_num_dims": vars(module).get("ard_num_dims") or 1,
             "active_dims": dims,
         }
         return kind | settings

@@ -1,5 +1,6 @@
 """The bridge from `ExactGP.__call__` in eval mode to a method's posterior."""
 
+import warnings
 from copy import copy
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -8,15 +9,22 @@ from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
 from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator, PsdSumLinearOperator, RootLinearOperator
+from linear_operator.operators import (
+    AddedDiagLinearOperator,
+    DiagLinearOperator,
+    PsdSumLinearOperator,
+    RootLinearOperator,
+)
 from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.means import BasisMean
+from gpyx.bridge.noise import MixedLinearOperator, missing_targets, mix, without_missing
 from gpyx.guards.checks import require_finite
 from gpyx.guards.inference_mode import lasting_tensors
 from gpyx.linalg.low_rank import singular_root
 from gpyx.linalg.operator import NoisyLinearOperator
+from gpyx.linalg.triangular import lower_inverse
 
 
 class Posterior(Protocol):
@@ -65,16 +73,13 @@ class PredictionStrategy:
         self.likelihood = likelihood
         self._detach = settings.detach_test_caches.on() if detach is None else detach
 
-        # The prior's inputs have passed through any feature network; `train_inputs` have not.
-        prior = train_prior_dist.lazy_covariance_matrix.evaluate_kernel()
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
+            rows = training_rows(train_inputs, train_prior_dist, train_labels, likelihood)
+        prior, self._mixing = rows.prior, rows.mixing
         self._kernel = prior.kernel
-        residuals = (train_labels - train_prior_dist.mean).unsqueeze(-1)
-        require_finite(prior.x1, "the training inputs")
-        require_finite(residuals, "the targets (less the mean)", "Drop that row.")
-        noise = noise_variances(likelihood, train_prior_dist.mean, train_inputs)
-        data = (prior.x1, noise, prior.scale[..., 0, 0], residuals)
+        data = (prior.x1, rows.noise, prior.scale[..., 0, 0], rows.residuals)
         self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
-        self._posteriors: dict[tuple[torch.dtype, torch.device], Posterior] = {}
+        self._posteriors: dict[tuple[torch.dtype, torch.device, str], Posterior] = {}
         self._with_trend: PredictionStrategy | None = None
 
     def with_columns(self, columns: Tensor) -> Self:
@@ -92,13 +97,29 @@ class PredictionStrategy:
     @lasting_tensors()
     def _posterior_for(self, features: Tensor) -> Any:
         require_finite(features, "the test inputs")
-        # GPyTorch keeps the strategy when a model is cast or moved.
-        key = (features.dtype, features.device)
+        if settings.observation_nan_policy.value() == "fill":
+            # GPyTorch warns of this policy's cost too.
+            message = "'fill' keeps the rows that part of a batch lacks, with no weight. 'mask' drops them."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        key = self._key(features)
         if key not in self._posteriors:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
                 data = (part.to(features, copy=part.is_inference()) for part in self._data)
-                self._posteriors = {key: self._condition(*data)}
+                self._posteriors = {key: self._condition(*self._observed(*data))}
         return self._posteriors[key]
+
+    def _key(self, features: Tensor) -> tuple[torch.dtype, torch.device, str]:
+        # GPyTorch keeps the strategy when a model is cast or moved, or the policy changes.
+        return features.dtype, features.device, settings.observation_nan_policy.value()
+
+    def _observed(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> tuple[Tensor, ...]:
+        if (is_missing := missing_targets(columns[..., 0])) is not None:
+            self.train_prior_dist.lazy_covariance_matrix.require_maskable()
+            variances = scale.unsqueeze(-1) * self._kernel.diagonal(x, x)
+            x, noise, columns = without_missing(x, noise, columns, variances, is_missing)
+        require_finite(x, "the training inputs")
+        require_finite(columns, "the targets (less the mean)", "Drop that row.")
+        return x, noise, scale, columns
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
         return self._kernel.condition(x, noise, scale, columns)
@@ -114,7 +135,10 @@ class PredictionStrategy:
         x, trend = test_test_covar.x1, test_train_covar
         if not isinstance(trend, Trend):
             means, covariance = self._posterior_for(x).predict(x, **options)
-            return test_mean + means[..., 0], covariance
+            if self._mixing is not None:
+                mixing = self._mixing.to(means)
+                means, covariance = mix(mixing, means), MixedLinearOperator(covariance, mixing)
+            return test_mean + test_test_covar.from_members(means[..., 0]), test_test_covar.joined(covariance)
         self._with_trend = self._with_trend or self.with_columns(self.train_prior_dist.trend_columns)
         means, covariance = self._with_trend._posterior_for(x).predict(x, **options)
         return test_mean + means[..., 0], _WithTrend(covariance, trend.covariance(means[..., 1:]))
@@ -128,10 +152,8 @@ class PredictionStrategy:
         full_output: MultivariateNormal,
         **kwargs: Any,
     ) -> PredictionStrategy:
-        batch_shape = torch.broadcast_shapes(full_output.batch_shape, full_targets.shape[:-1])
-        prior = MultivariateNormal(
-            full_output.mean.expand(*batch_shape, -1), full_output.lazy_covariance_matrix
-        )
+        shape = torch.broadcast_shapes(full_output.mean.shape, full_targets.shape)
+        prior = type(full_output)(full_output.mean.expand(shape), full_output.lazy_covariance_matrix)
         likelihood = self.likelihood.get_fantasy_likelihood(**kwargs)
         # Acquisition functions differentiate through the fantasy inputs.
         return type(self)(full_inputs, prior, full_targets, likelihood, detach=False)
@@ -144,9 +166,44 @@ class PredictionStrategy:
         """Copies of a model start without a strategy, as in GPyTorch."""
 
 
+class TrainingRows(NamedTuple):
+    """The data as a kernel's `condition` takes them. The prior's inputs have passed any feature network."""
+
+    prior: DeferredLinearOperator
+    noise: Tensor  # (*batch, n)
+    residuals: Tensor  # (*batch, n, 1)
+    mixing: Tensor | None  # if the outputs were combined to have independent noise, what restores them
+
+
+def training_rows(
+    inputs: Any, normal: MultivariateNormal, targets: Tensor, likelihood: Likelihood
+) -> TrainingRows:
+    """Arrange the targets of a model whose prior at the training `inputs` is `normal`."""
+    prior, noise = normal.lazy_covariance_matrix, _noise_covariance(likelihood, normal, inputs)
+    residuals = (targets - normal.mean).flatten(-len(normal.event_shape))
+    if isinstance(noise, DiagLinearOperator):
+        variances, residuals = prior.to_members(noise.diagonal()), prior.to_members(residuals)
+        return TrainingRows(prior, variances, residuals.unsqueeze(-1), None)
+    prior, root = prior.decorrelated(noise)
+    return TrainingRows(
+        prior, root.new_ones(prior.shape[-1]), mix(lower_inverse(root), residuals.unsqueeze(-1)), root
+    )
+
+
 def noise_variances(likelihood: Likelihood, mean: Tensor, inputs: Any) -> Tensor:
     """The variances, `(*batch, n)`, that `likelihood` adds to a normal distribution with this mean."""
-    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape[-1] != mean.shape[-1]:
-        raise ValueError(f"There are {likelihood.noise.shape[-1]} noise variances for {mean.shape[-1]} rows.")
-    certain = MultivariateNormal(mean, DiagLinearOperator(torch.zeros_like(mean)))
-    return likelihood(certain, inputs).lazy_covariance_matrix.diagonal()
+    return _noise_covariance(
+        likelihood, MultivariateNormal(mean, DiagLinearOperator(mean)), inputs
+    ).diagonal()
+
+
+def _noise_covariance(likelihood: Likelihood, normal: MultivariateNormal, inputs: Any) -> LinearOperator:
+    n = normal.loc.shape[-1]
+    if isinstance(likelihood, FixedNoiseGaussianLikelihood) and likelihood.noise.shape[-1] != n:
+        raise ValueError(f"There are {likelihood.noise.shape[-1]} noise variances for {n} rows.")
+    certain = type(normal)(normal.mean, DiagLinearOperator(torch.zeros_like(normal.loc)))
+    total = likelihood(certain, inputs).lazy_covariance_matrix
+    if isinstance(total, AddedDiagLinearOperator):
+        # Correlated noise, beside the zeros.
+        return next(part for part in total.linear_ops if not isinstance(part, DiagLinearOperator))
+    return total

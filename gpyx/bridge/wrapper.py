@@ -3,21 +3,24 @@
 from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
-from gpytorch import settings
 from gpytorch.distributions import MultivariateNormal
 from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import Likelihood
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.bridge.deferred import DeferredLinearOperator, KernelHandle, LazyApproximation
+from gpyx.bridge.deferred import DeferredLinearOperator, KernelHandle
 from gpyx.bridge.record import Recorded
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
+from gpyx.bridge.transparent import TransparentKernel
+from gpyx.kernels.rows import altered, row_kernel, with_each_output
+from gpyx.kernels.tree import select_active_dims
 
 
-class ApproximationKernel(Recorded, Kernel):
+class ApproximationKernel(Recorded, TransparentKernel):
     """Wraps a base kernel, and takes over the likelihood and the predictions of an `ExactGP`.
 
     In the abstract methods `x` is `(*batch, n, d)`, `noise` is `(*batch, n)`, and `scale` is `(*batch,)`:
@@ -33,8 +36,7 @@ class ApproximationKernel(Recorded, Kernel):
         for part in base_kernel.modules():
             if isinstance(part, ApproximationKernel):
                 part.refuse_composition()
-        super().__init__(active_dims=active_dims)
-        self.base_kernel = base_kernel
+        super().__init__(base_kernel, active_dims=active_dims)
 
     @abstractmethod
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
@@ -56,36 +58,47 @@ class ApproximationKernel(Recorded, Kernel):
         """Whether the latest evaluation would have revised those choices, had they not been held."""
         return False
 
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """The diagonal of `dense`, `(*batch, n)`."""
+        return self.base_kernel(x1, x2, diag=True)
+
+    def on_rows(self, base_kernel: Kernel, num_outputs: int) -> Self:
+        """This approximation of another base kernel, whose rows end in the index of an output.
+
+        The result shares this kernel's parameters and caches.
+        """
+        return altered(self, base_kernel=base_kernel, active_dims=None)
+
+    def _on_outputs(self, num_columns: int, num_outputs: int, mixing: Tensor | None = None) -> Self:
+        return self.on_rows(row_kernel(self.base_kernel, num_columns, num_outputs, mixing), num_outputs)
+
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         if any(value is not False for value in params.values()):
             raise TypeError(f"{type(self).__name__} takes no further arguments; got {sorted(params)}.")
-        if self.base_kernel.num_outputs_per_input(x1, x2) != 1:
-            raise ValueError(
-                f"{type(self).__name__} needs a base kernel with one output per row. Give each output "
-                "its own row, with an index column for an IndexKernel inside the base kernel."
-            )
-        if x1.dtype.itemsize < 4:
-            # Features from a network under autocast.
-            x1, x2 = (x1.float(),) * 2 if x1 is x2 else (x1.float(), x2.float())
+        # Features from a network under autocast have half precision.
+        rows = [x.float() if x.dtype.itemsize < 4 else x for x in ((x1,) if x1 is x2 else (x1, x2))]
+        handle = KernelHandle(self)
+        if (q := self.num_outputs_per_input(x1, x2)) != 1:
+            rows = [with_each_output(x, q) for x in rows]
+            on_outputs = partial(self._on_outputs, x1.shape[-1], q)
+            handle = KernelHandle(on_outputs(), mixed=on_outputs)
         if diag:
-            return self.base_kernel(x1, x2, diag=True)
-        return DeferredLinearOperator(x1, x2, x1.new_ones(1, 1), handle=KernelHandle(self))
+            return handle.kernel.diagonal(rows[0], rows[-1])
+        return DeferredLinearOperator(rows[0], rows[-1], rows[0].new_ones(1, 1), handle=handle)
 
-    def __call__(self, x1: Tensor, x2: Tensor | None = None, diag: bool = False, **params: Any) -> Any:
-        # Sums and products call their parts with lazy evaluation off; a ScaleKernel calls `forward`.
-        if not diag and settings.lazily_evaluate_kernels.off():
-            self.refuse_composition()
-        result = super().__call__(x1, x2, diag=diag, **params)
-        return result if diag else LazyApproximation(result.x1, result.x2, kernel=self, **params)
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        base = self.base_kernel
+        return base.num_outputs_per_input(select_active_dims(base, x1), select_active_dims(base, x2))
 
     def refuse_composition(self) -> NoReturn:
         """Raise the error for a use that would bypass the approximation."""
         name = type(self).__name__
         raise ValueError(
-            f"{name} must be the outermost kernel of an ExactGP with a Gaussian likelihood, with "
-            "lazily_evaluate_kernels on, and its output must reach the MultivariateNormal unchanged. "
-            f"Compose inside it, as in {name}(ScaleKernel(a) + b * c, ...), where active_dims gives each "
-            "part its columns. For entries of the kernel matrix, call its base_kernel."
+            f"{name} cannot approximate this use of its output, which may only be multiplied by constants, "
+            f"a ScaleKernel or an IndexKernel. Compose inside it, as in {name}(a + b * c, ...) or "
+            f"{name}(MultitaskKernel(a, ...), ...), and call it once in an ExactGP's forward. If parts "
+            "read different tensors, join those with torch.cat and give each part its active_dims. For a "
+            "variational model, or for entries of the kernel matrix, use its base_kernel."
         )
 
     def prediction_strategy(

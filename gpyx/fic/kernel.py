@@ -1,6 +1,7 @@
 """The kernel that turns an `ExactGP` into FIC."""
 
 from copy import deepcopy
+from functools import reduce
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
 from gpyx.fic.process import Prior
 from gpyx.guards.checks import require_choice, require_finite, require_small
-from gpyx.kernels.tree import select_active_dims
+from gpyx.kernels.rows import altered, with_each_output
 
 APPROXIMATIONS = ("fic", "sr", "variational")
 
@@ -26,7 +27,7 @@ class FICKernel(ApproximationKernel):
     With u inducing points, a loss and its gradient cost O(n u^2) time and O(n d + u^2) memory.
 
     Args:
-        base_kernel: Any GPyTorch kernel with one output a row. Put a `ScaleKernel` here, inside.
+        base_kernel: Any GPyTorch kernel. With q outputs, each inducing point serves all, and u grows q-fold.
         inducing_points: `(*batch, u, d)`, in the space that this kernel is called on; they are copied.
         learn_inducing_points: Whether they are a parameter. Under FIC, learning them shrinks the noise
             towards zero; learn them with `approximation="variational"`, as `FICGP` does.
@@ -37,6 +38,7 @@ class FICKernel(ApproximationKernel):
 
     defining_options = ("approximation",)
     inducing_points: Tensor
+    _output_counts: tuple[int, ...] = ()  # for each column of indices that `on_rows` has added
 
     def __init__(
         self,
@@ -67,8 +69,9 @@ class FICKernel(ApproximationKernel):
 
     def unexplained_variance(self, x: Tensor) -> Tensor:
         """diag(K - Q) at `(*batch, n, d)`. Where it is well below the noise, more points would not help."""
-        prior = Prior(self.base_kernel, self.inducing_points, x.new_ones(()), "fic")
-        chunks = prior.chunks(select_active_dims(self, x))
+        rows = altered(self, approximation="fic")(x)
+        prior = rows.kernel._prior(x.new_ones(()))
+        chunks = prior.chunks(rows.x1)
         return torch.cat([prior.parts(chunk, training=True)[1] for chunk in chunks], -1).to(x.dtype)
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
@@ -88,15 +91,18 @@ class FICKernel(ApproximationKernel):
             return (left @ left.mT + diagonal.diag_embed()).to(x1.dtype)
         return (left @ prior.parts(x2, training=False)[0].mT).to(x1.dtype)
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
-        result = super().forward(x1, x2, diag=diag, **params)
-        if not diag:
-            return result
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         if self.approximation != "sr" and torch.equal(x1, x2):
+            result = super().diagonal(x1, x2)
             return result.expand(*torch.broadcast_shapes(result.shape[:-1], self.batch_shape), -1)
         prior = self._prior(x1.new_ones(()))
         left, right = (prior.parts(x, training=False)[0] for x in (x1, x2))
         return (left * right).sum(-1).to(x1.dtype)
+
+    def on_rows(self, base_kernel: Kernel, num_outputs: int) -> Self:
+        result = super().on_rows(base_kernel, num_outputs)
+        result._output_counts = (*self._output_counts, num_outputs)
+        return result
 
     def prediction_strategy(self, *args: Any) -> FICPredictionStrategy:
         return FICPredictionStrategy(*args)
@@ -122,7 +128,8 @@ class FICKernel(ApproximationKernel):
         return result
 
     def _prior(self, scale: Tensor) -> Prior:
-        return Prior(self.base_kernel, self.inducing_points, scale, self.approximation)
+        points = reduce(with_each_output, self._output_counts, self.inducing_points)
+        return Prior(self.base_kernel, points, scale, self.approximation)
 
     def extra_repr(self) -> str:
         return f"num_inducing={self.inducing_points.shape[-2]}, approximation={self.approximation!r}"

@@ -7,7 +7,7 @@ from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from torch import Tensor
 
-from gpyx.bridge.strategy import PredictionStrategy, noise_variances
+from gpyx.bridge.strategy import PredictionStrategy, training_rows
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.process import Prior, product
 from gpyx.guards.checks import require_finite
@@ -53,13 +53,14 @@ class FICPredictionStrategy(PredictionStrategy):
         strategy = super().get_fantasy_strategy(
             inputs, targets, full_inputs, full_targets, full_output, **kwargs
         )
-        new = slice(self.num_train, None)
-        x = full_output.lazy_covariance_matrix.evaluate_kernel().x1[..., new, :]
-        require_finite(x, "the new inputs")
         # The noise takes the mean's batch shape, not the targets', so all fantasies share one covariance.
-        noise = noise_variances(strategy.likelihood, full_output.mean, full_inputs)[..., new]
-        residuals = (full_targets - full_output.mean)[..., new, None]
+        rows = training_rows(full_inputs, full_output, full_targets, strategy.likelihood)
+        if rows.residuals.isnan().any():
+            return strategy
+        new = slice(self._data[0].shape[-2], None)
+        x = rows.prior.x1[..., new, :]
+        require_finite(x, "the new inputs")
         old = self._posterior_for(x)
-        sums = old.sums.plus(old.prior.statistics(x, noise, residuals))
-        strategy._posteriors[x.dtype, x.device] = FICPosterior(old.prior, sums)
+        sums = old.sums.plus(old.prior.statistics(x, rows.noise[..., new], rows.residuals[..., new, :]))
+        strategy._posteriors[self._key(x)] = FICPosterior(old.prior, sums)
         return strategy

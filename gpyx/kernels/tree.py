@@ -36,17 +36,18 @@ class MappedKernel(Kernel):
         return self.base_kernel(self.transform(x1), self.transform(x2), diag=diag, **params)
 
 
-class OutputKernel(Kernel):
-    """B[i, j] k(x, x') between rows (x, i) and (x', j), whose last column is the index of an output.
-
-    A subclass defines `output_covariance`.
-    """
+class RowKernel(Kernel):
+    """A kernel between rows (x, i) whose last column is the index of an output. `base_kernel` sees x."""
 
     def __init__(self, base_kernel: Kernel, num_outputs: int, **kwargs: Any) -> None:
         if num_outputs < 1:
             raise ValueError(f"num_outputs must be at least 1; got {num_outputs}.")
         super().__init__(**kwargs)
         self.base_kernel, self.num_outputs = base_kernel, num_outputs
+
+
+class OutputKernel(RowKernel):
+    """B[i, j] k(x, x') between rows (x, i) and (x', j). A subclass defines `output_covariance`."""
 
     @property
     @abstractmethod
@@ -92,7 +93,7 @@ class Node(NamedTuple):
             return [Node.called_on(part, x) for part in kernel.kernels]
         if isinstance(kernel, MappedKernel):
             return [Node.called_on(kernel.base_kernel, kernel.transform(x))]
-        if isinstance(kernel, OutputKernel):
+        if isinstance(kernel, RowKernel):
             return [Node.called_on(kernel.base_kernel, x[..., :-1])]
         return []
 
@@ -104,16 +105,20 @@ class Node(NamedTuple):
                 yield from child.unmapped()
 
     def computes(self, *kinds: type[Kernel]) -> bool:
-        """Whether the kernel is of one of these kinds, and no subclass that computes something else."""
-        own = type(self.kernel)
-        is_plain = own.covar_dist is Kernel.covar_dist and own.__call__ is Kernel.__call__
-        return is_plain and any(own.forward is kind.forward for kind in kinds)
+        return computes(self.kernel, *kinds)
+
+
+def computes(kernel: Kernel, *kinds: type[Kernel]) -> bool:
+    """Whether `kernel` is of one of these kinds, and no subclass that computes something else."""
+    own = type(kernel)
+    is_plain = own.covar_dist is Kernel.covar_dist and own.__call__ is Kernel.__call__
+    return is_plain and any(own.forward is kind.forward for kind in kinds)
 
 
 def output_indices(kernel: Kernel, x: Tensor) -> Tensor | None:
     """The column of `x` that names each row's output, or None if no part of `kernel` reads one."""
     for node in Node.called_on(kernel, x).unmapped():
-        if isinstance(node.kernel, OutputKernel | kernels.IndexKernel):
+        if isinstance(node.kernel, RowKernel | kernels.IndexKernel):
             return node.x[..., -1]
     return None
 
@@ -207,7 +212,7 @@ def _metric(node: Node) -> Tensor | None:
             if isinstance(kernel, kernels.AdditiveKernel) and isinstance(child.kernel, kernels.ScaleKernel):
                 coordinates = coordinates * child.kernel.outputscale.sqrt()[..., None, None]
             parts.append(coordinates)
-        elif isinstance(kernel, MappedKernel | OutputKernel):
+        elif isinstance(kernel, MappedKernel | RowKernel):
             parts.append(child.x)
     return _side_by_side(parts) if parts else None
 

@@ -4,20 +4,15 @@ linear_operator chooses between a dense Cholesky factor and conjugate gradients 
 methods, so those, and not only the private ones, are overridden here.
 """
 
-import warnings
 from abc import abstractmethod
 from typing import Any, Self
 
 import torch
-from linear_operator import LinearOperator, settings
+from linear_operator import LinearOperator
 from linear_operator.operators import AddedDiagLinearOperator, DiagLinearOperator, RootLinearOperator
-from linear_operator.utils.warnings import PerformanceWarning
 from torch import Tensor
 
 from gpyx.guards.checks import require_finite, require_small
-
-MAX_FORCED_CHOLESKY_ROWS = 4096
-"""The most rows that are factored densely when GPyTorch's fast `log_prob` is switched off."""
 
 
 class StructuredLinearOperator(LinearOperator):
@@ -104,18 +99,6 @@ class StructuredLinearOperator(LinearOperator):
 
     def _transpose_nonbatch(self) -> Self:
         return self
-
-    def _cholesky(self, upper: bool = False) -> LinearOperator:
-        if settings.fast_computations.log_prob.off():
-            message = (
-                f"A dense Cholesky factor of {self.shape[-1]:,} rows was requested because GPyTorch's fast "
-                "log_prob is off (importing BoTorch does that). Use gpyx.ProfiledMarginalLogLikelihood, "
-                "or work inside gpytorch.settings.fast_computations(log_prob=True)."
-            )
-            if self.shape[-1] > MAX_FORCED_CHOLESKY_ROWS:
-                raise ValueError(message)
-            warnings.warn(message, PerformanceWarning, stacklevel=2)
-        return super()._cholesky(upper=upper)
 
     def _as_columns(self, values: Tensor) -> Tensor:
         columns = values.unsqueeze(-1) if values.dim() == 1 else values

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -136,11 +136,15 @@ class RVMKernel(ApproximationKernel):
         left, right = (self._factor(x, self.prior.index) for x in (x1, x2))
         return (left @ right.mT).to(x1.dtype)
 
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
-        if not diag:
-            return super().forward(x1, x2, **params)
+    def diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         left, right = (self._factor(x, self.prior.index) for x in (x1, x2))
         return (left * right).sum(-1).to(x1.dtype)
+
+    def on_rows(self, base_kernel: Kernel, num_outputs: int) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} has one output. Fit one model for each, or give each output its own row, "
+            "with an index column for an IndexKernel inside the base kernel."
+        )
 
     @contextmanager
     def holding_plan(self) -> Iterator[None]:

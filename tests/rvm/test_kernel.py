@@ -181,7 +181,7 @@ def test_refusals():
         gpyx.RVMKernel(rbf(1.0), x.index_fill(0, torch.tensor([3]), torch.nan))
     with pytest.raises(ValueError, match="Row 2 of the targets"):
         gpyx.SequentialSolver(stock(x, y.index_fill(0, torch.tensor([2]), torch.nan), rbf(1.0))).solve()
-    with pytest.raises(ValueError, match="outermost"):
+    with pytest.raises(ValueError, match="Compose inside"):
         log_likelihood(StockGP(x, y, gpyx.RVMKernel(rbf(1.0), x) + rbf(1.0)))
     with pytest.raises(TypeError, match="RVMKernel"):
         gpyx.SequentialSolver(StockGP(x, y, rbf(1.0))).solve()

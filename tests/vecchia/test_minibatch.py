@@ -132,7 +132,7 @@ def test_misuse_is_refused():
     for kernel in matern(), vecchia(variant="latent"):
         with pytest.raises(ValueError, match='variant="response"'):
             estimator(StockGP(x, y, kernel))
-    with pytest.raises(ValueError, match="outermost"):
+    with pytest.raises(ValueError, match="Compose inside"):
         estimator(StockGP(x, y, vecchia() + matern()))([0])
     model = StockGP(x, y, vecchia())
     for rows in [20], [-1], [[0]]:
