@@ -24,7 +24,7 @@ from gpyx.guards.checks import require_finite, require_small
 from gpyx.guards.inference_mode import lasting_tensors
 from gpyx.kernels.rows import TaskKernel, with_index
 from gpyx.kernels.tree import computes
-from gpyx.linalg.triangular import lower_inverse
+from gpyx.linalg.triangular import identity_like, lower_inverse
 
 if TYPE_CHECKING:
     from gpyx.bridge.wrapper import ApproximationKernel
@@ -90,11 +90,16 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
         """Refuse to drop single rows, if that cannot be done."""
 
     def decorrelated(self, noise: LinearOperator) -> tuple[Self, Tensor]:
-        """For noise with the covariance L L' among the outputs of an input: the prior of inv(L) f, and L."""
+        """For noise with the covariance L L' among the outputs of an input: the prior of inv(L) f, and L.
+
+        Its rows have the output indices from q on. Below q its kernel still has f itself, for predictions.
+        """
         root = output_noise_root(noise)
         if root is None or self.handle.mixed is None:
             self.kernel.refuse_composition()
-        return self.with_handle(kernel=self.handle.mixed(lower_inverse(root)), mixed=None), root
+        kernel = self.handle.mixed(torch.cat([identity_like(root).expand_as(root), lower_inverse(root)], -2))
+        x1, x2 = (with_index(x[..., :-1], x[..., -1:] + root.shape[-1]) for x in (self.x1, self.x2))
+        return type(self)(x1, x2, self.scale, handle=KernelHandle(kernel)), root
 
     def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
         if isinstance(other, ZeroLinearOperator):
@@ -103,7 +108,7 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
             prior, root = self.decorrelated(other)
             return MixedLinearOperator(prior.with_noise(root.new_ones(self.shape[-1])), root)
         noise = other.diagonal()
-        if settings.observation_nan_policy.value() != "mask":
+        if settings.observation_nan_policy.value() == "ignore":
             return self.with_noise(noise)
         shape = torch.broadcast_shapes(self.shape[:-1], noise.shape)
         return MaskableLinearOperator.of(noise.new_empty(*shape, 0), partial(self.with_noise, noise))
@@ -111,7 +116,7 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
         return self + DiagLinearOperator(diag.expand(self.shape[:-1]))
 
-    def mul(self, other: Tensor | LinearOperator | float) -> LinearOperator:
+    def mul(self, other: Any) -> LinearOperator:
         if type(other) is LazyEvaluatedKernelTensor and computes(other.kernel, IndexKernel):
             x1, x2 = with_index(self.x1, other.x1), with_index(self.x2, other.x2)
             kernel = self.kernel.on_rows(

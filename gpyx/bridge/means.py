@@ -152,6 +152,12 @@ class BasisMean(Mean):
             logdet = logdet + (weights.logdet + self._span.logdet - rank * log(2 * pi)).to(logdet)
         return sums.inv_gram_logdet(weights)[0][..., 0, 0].to(residuals), logdet
 
+    def keep_rows(self, observed: Tensor) -> None:
+        """Take the latest call as one on the rows that the mask `observed`, `(n,)`, marks."""
+        if self._last_evaluation is not None:
+            x, mean = self._last_evaluation
+            self._last_evaluation = x[..., observed, :], mean[..., observed]
+
     def latest_design(self, num_rows: int) -> tuple[Tensor, Tensor]:
         """The columns and the result of the latest call. It moves the origin, so set `coefficients` next."""
         if self._last_evaluation is None or self._last_evaluation[1].shape[-1] != num_rows:

@@ -11,6 +11,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean, find_basis_mean
+from gpyx.bridge.noise import observed_part
 from gpyx.guards.inference_mode import lasting_tensors
 
 
@@ -18,8 +19,7 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
     """log N(y; H beta, C) / n at the best beta, which it writes to the model's `BasisMean`.
 
     A drop-in `ExactMarginalLogLikelihood` for any covariance operator: it adds priors and added loss
-    terms, and equals the stock one if the model has no `BasisMean`. It factors C once, and is not
-    affected by `fast_computations(log_prob=False)`, which importing BoTorch sets.
+    terms, and equals the stock one if the model has no `BasisMean`. It factors C once.
 
     Args:
         restricted: Whether to integrate `beta` out under a flat prior, which is REML. That adds
@@ -48,6 +48,8 @@ class ProfiledMarginalLogLikelihood(ExactMarginalLogLikelihood):
         marginal, mean = self.likelihood(function_dist, *params, **kwargs), find_basis_mean(self.model)
         if mean is not None:
             return profiled_log_prob(marginal, target, mean, restricted=self.restricted)
+        if isinstance(marginal, MultivariateNormal):
+            marginal, target, _ = observed_part(marginal, target)
         fast = settings.fast_computations
         with fast(fast.covar_root_decomposition.on(), log_prob=True, solves=fast.solves.on()):
             return marginal.log_prob(target)
@@ -63,6 +65,9 @@ def profiled_log_prob(marginal: Any, target: Tensor, mean: BasisMean, *, restric
         if restricted:
             raise ValueError("REML is defined for Gaussian observations. Leave restricted out.")
         return marginal.profiled_log_prob(target, mean)
+    marginal, target, observed = observed_part(marginal, target)
+    if observed is not None:
+        mean.keep_rows(observed)
     quadratic, logdet = mean.profile(
         marginal.lazy_covariance_matrix, target - marginal.mean, restricted=restricted
     )

@@ -5,10 +5,12 @@ from typing import Any, Self
 
 import torch
 from gpytorch import settings
+from gpytorch.distributions import MultivariateNormal
 from linear_operator import LinearOperator
 from linear_operator.operators import (
     ConstantDiagLinearOperator,
     KroneckerProductLinearOperator,
+    MaskedLinearOperator,
     MatmulLinearOperator,
 )
 from torch import Tensor
@@ -43,6 +45,21 @@ def missing_targets(targets: Tensor) -> Tensor | None:
     if policy == "ignore" or not is_missing.any():
         return None
     return is_missing if policy == "fill" else is_missing.reshape(-1, targets.shape[-1]).any(0)
+
+
+def observed_part(
+    normal: MultivariateNormal, targets: Tensor
+) -> tuple[MultivariateNormal, Tensor, Tensor | None]:
+    """The distribution, the targets and the mask of the rows that no member of the batch lacks."""
+    flat = targets.flatten(-len(normal.event_shape))
+    if (is_missing := missing_targets(flat)) is None:
+        return normal, targets, None
+    observed, covariance = ~is_missing.reshape(-1, flat.shape[-1]).any(0), normal.lazy_covariance_matrix
+    if isinstance(covariance, MaskableLinearOperator):
+        covariance = covariance.restricted(observed)
+    else:
+        covariance = MaskedLinearOperator(covariance, observed, observed)
+    return MultivariateNormal(normal.loc[..., observed], covariance), flat[..., observed], observed
 
 
 def without_missing(

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.means import BasisMean
-from gpyx.bridge.noise import MixedLinearOperator, missing_targets, mix, without_missing
+from gpyx.bridge.noise import missing_targets, mix, without_missing
 from gpyx.guards.checks import require_finite
 from gpyx.guards.inference_mode import lasting_tensors
 from gpyx.linalg.low_rank import singular_root
@@ -75,8 +75,8 @@ class PredictionStrategy:
 
         with torch.set_grad_enabled(torch.is_grad_enabled() and not self._detach):
             rows = training_rows(train_inputs, train_prior_dist, train_labels, likelihood)
-        prior, self._mixing = rows.prior, rows.mixing
-        self._kernel = prior.kernel
+        prior = rows.prior
+        self._kernel: Any = prior.kernel
         data = (prior.x1, rows.noise, prior.scale[..., 0, 0], rows.residuals)
         self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
         self._posteriors: dict[tuple[torch.dtype, torch.device, str], Posterior] = {}
@@ -135,9 +135,6 @@ class PredictionStrategy:
         x, trend = test_test_covar.x1, test_train_covar
         if not isinstance(trend, Trend):
             means, covariance = self._posterior_for(x).predict(x, **options)
-            if self._mixing is not None:
-                mixing = self._mixing.to(means)
-                means, covariance = mix(mixing, means), MixedLinearOperator(covariance, mixing)
             return test_mean + test_test_covar.from_members(means[..., 0]), test_test_covar.joined(covariance)
         self._with_trend = self._with_trend or self.with_columns(self.train_prior_dist.trend_columns)
         means, covariance = self._with_trend._posterior_for(x).predict(x, **options)
@@ -172,7 +169,6 @@ class TrainingRows(NamedTuple):
     prior: DeferredLinearOperator
     noise: Tensor  # (*batch, n)
     residuals: Tensor  # (*batch, n, 1)
-    mixing: Tensor | None  # if the outputs were combined to have independent noise, what restores them
 
 
 def training_rows(
@@ -183,11 +179,10 @@ def training_rows(
     residuals = (targets - normal.mean).flatten(-len(normal.event_shape))
     if isinstance(noise, DiagLinearOperator):
         variances, residuals = prior.to_members(noise.diagonal()), prior.to_members(residuals)
-        return TrainingRows(prior, variances, residuals.unsqueeze(-1), None)
+        return TrainingRows(prior, variances, residuals.unsqueeze(-1))
     prior, root = prior.decorrelated(noise)
-    return TrainingRows(
-        prior, root.new_ones(prior.shape[-1]), mix(lower_inverse(root), residuals.unsqueeze(-1)), root
-    )
+    residuals = mix(lower_inverse(root), residuals.unsqueeze(-1))
+    return TrainingRows(prior, root.new_ones(prior.shape[-1]), residuals)
 
 
 def noise_variances(likelihood: Likelihood, mean: Tensor, inputs: Any) -> Tensor:

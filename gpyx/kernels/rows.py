@@ -38,7 +38,7 @@ def altered[Module: torch.nn.Module](module: Module, **changes: Any) -> Module:
 def row_kernel(kernel: Kernel, num_columns: int, num_outputs: int, mixing: Tensor | None = None) -> Kernel:
     """`kernel` on the rows of inputs with `num_columns`.
 
-    With `mixing`, `(*batch, q, q)`, its outputs f become `mixing @ f`.
+    With `mixing`, `(*batch, k, q)`, the index counts the k outputs `mixing @ f` instead of the q outputs f.
     """
     if kernel.active_dims is not None:
         dims = kernel.active_dims
@@ -69,7 +69,7 @@ class TaskKernel(OutputKernel):
     """The product of `base_kernel` and an `IndexKernel`."""
 
     def __init__(self, base_kernel: Kernel, tasks: kernels.IndexKernel, mixing: Tensor | None = None) -> None:
-        super().__init__(base_kernel, tasks.raw_var.shape[-1], batch_shape=_batch_shape(mixing))
+        super().__init__(base_kernel, **_sizes(tasks.raw_var.shape[-1], mixing))
         self.tasks = tasks
         self.register_buffer("mixing", mixing)
 
@@ -83,14 +83,11 @@ class _EntryKernel(RowKernel):
     """Picks entries of any kernel with several outputs, such as a function and its derivatives."""
 
     def __init__(self, base_kernel: Kernel, num_outputs: int, mixing: Tensor | None) -> None:
-        super().__init__(base_kernel, num_outputs, batch_shape=_batch_shape(mixing))
+        super().__init__(base_kernel, **_sizes(num_outputs, mixing))
         self.register_buffer("mixing", mixing)
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        q, batch_shape = (
-            self.num_outputs,
-            torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape),
-        )
+        batch_shape = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], self.batch_shape)
         (first, left), (second, right) = (self._split(x.expand(*batch_shape, -1, -1)) for x in (x1, x2))
         if diag:
             # These kernels have no diagonal for different inputs, so each pair is a member of a batch.
@@ -98,7 +95,7 @@ class _EntryKernel(RowKernel):
             blocks = self.base_kernel(*pairs).to_dense().movedim(0, -3)
             return (left.unsqueeze(-1) * blocks * right.unsqueeze(-2)).sum((-2, -1))
         (first, i), (second, j) = _without_repeats(first), _without_repeats(second)
-        matrix = self.base_kernel(first, second).to_dense()
+        matrix, q = self.base_kernel(first, second).to_dense(), left.shape[-1]
         rows = (matrix.unflatten(-2, (-1, q)).index_select(-3, i) * left.unsqueeze(-1)).sum(-2)
         return (rows.unflatten(-1, (-1, q)).index_select(-2, j) * right.unsqueeze(-3)).sum(-1)
 
@@ -116,5 +113,7 @@ def _without_repeats(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.unique_consecutive(dim=x.dim() - 2, return_inverse=True)
 
 
-def _batch_shape(mixing: Tensor | None) -> torch.Size | None:
-    return None if mixing is None else mixing.shape[:-2]
+def _sizes(num_outputs: int, mixing: Tensor | None) -> dict[str, Any]:
+    if mixing is None:
+        return {"num_outputs": num_outputs}
+    return {"num_outputs": mixing.shape[-2], "batch_shape": mixing.shape[:-2]}
