@@ -10,7 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 import gpyx
 from gpyx import sklearn as estimators
 from gpyx.fitting import fit as fitting
-from gpyx.fitting import warm_start
+from gpyx.fitting import optimizer, warm_start
 from tests.support import assert_near, wave
 
 VECCHIA_MODELS = {
@@ -117,7 +117,7 @@ def test_the_variant_in_use_shows_before_any_fit():
 
 @pytest.mark.parametrize("name", ["VecchiaRegressor", "VecchiaClassifier", "FICRegressor"])
 def test_an_estimator_that_does_not_converge_warns_once(name, monkeypatch):
-    monkeypatch.setattr(fitting, "minimize", lambda _, start, *args, **options: (start, False))
+    monkeypatch.setattr(optimizer, "minimize", lambda _, start, *args, **options: (start, False))
     x, y = wave(30)
     with pytest.warns(ConvergenceWarning) as caught:
         getattr(estimators, name)().fit(x.numpy(), (y > 0).numpy())

@@ -8,7 +8,7 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.results.prediction import normal_crps
 
 

@@ -16,7 +16,7 @@ from gpyx.bayes.posterior_density import PosteriorDensity
 from gpyx.bridge.means import find_basis_mean
 from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.data import new_inputs
-from gpyx.fitting.fit import holding_plans
+from gpyx.fitting.optimizer import holding_plans
 from gpyx.fitting.parameters import ParameterVector
 from gpyx.guards.checks import checked_count
 from gpyx.guards.notices import each_warning_once

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods.noise_models import HomoskedasticNoise, MultitaskHomoskedasticNoise
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from torch import Tensor
@@ -14,9 +13,7 @@ from gpyx.bridge.deferred import DeferredLinearOperator
 from gpyx.bridge.means import find_basis_mean, orthonormalizer, trend_sums
 from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.fitting.parameters import ParameterVector, constrained_value
-from gpyx.fitting.starting_values import residual_variance, start_kernel, start_parameter
-from gpyx.kernels.tree import output_indices
-from gpyx.models.base import ReadyModel
+from gpyx.fitting.starting_values import start_model
 
 LOG_SPREAD = 3.0
 """The standard deviation of the default prior of a positive parameter's logarithm."""
@@ -117,19 +114,7 @@ class PosteriorDensity(ParameterVector):
 
 @torch.no_grad()
 def _set_starting_values(model: ExactGP) -> None:
-    if isinstance(model, ReadyModel):
-        model.set_starting_values(overwrite=True)
-        return
-    y, covariance = model.train_targets, model(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()
+    covariance = model(*model.train_inputs).lazy_covariance_matrix.evaluate_kernel()
     if not isinstance(covariance, DeferredLinearOperator):
         raise TypeError("The model must be an ExactGP whose outermost kernel is one of gpyx.")
-    outputs = output_indices(covariance.kernel.base_kernel, covariance.x1)
-    groups = [y] if outputs is None else [y[outputs == output] for output in outputs.unique()]
-    variance = torch.stack(
-        [residual_variance(part.new_ones(len(part), 1), part) for part in groups]
-    ).squeeze()
-    start_kernel(covariance.kernel.base_kernel, covariance.x1, 0.9 * variance, overwrite=True)
-    for module in model.likelihood.modules():
-        if isinstance(module, HomoskedasticNoise | MultitaskHomoskedasticNoise):
-            noise = variance if variance.numel() == module.noise.numel() else variance.min()
-            start_parameter(module, "noise", 0.1 * noise, overwrite=True)
+    start_model(model)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gpyx.bayes.draws import PosteriorDraws
 from gpyx.bayes.posterior_density import PosteriorDensity
-from gpyx.fitting.fit import Optimizer, hessian, holding_plans, is_selection, progress_bar, try_step
+from gpyx.fitting.fit import progress_bar
 from gpyx.fitting.lbfgs import Point
+from gpyx.fitting.optimizer import Optimizer, hessian, holding_plans, is_selection, try_step
 from gpyx.guards.checks import checked_count
 from gpyx.guards.notices import each_warning_once
 

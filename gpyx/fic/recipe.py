@@ -2,18 +2,19 @@
 
 from copy import deepcopy
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 
 from gpyx.fic.active_set import GREEDY_RULES
 from gpyx.fic.kernel import FICKernel
-from gpyx.fitting.fit import WARM_START_TOLERANCE, FitResult, Optimizer
 from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer
 from gpyx.fitting.parameters import ParameterVector
-from gpyx.fitting.starting_values import column_spreads
-from gpyx.fitting.warm_start import random_rows, subset_sizes, warm_start
+from gpyx.fitting.restarts import climb_to_end
+from gpyx.fitting.starting_values import column_spreads, start_model
+from gpyx.fitting.warm_start import SUBSET_SIZES, random_rows, subset_sizes, warm_start
+from gpyx.kernels.tree import select_active_dims
 
 MAX_SELECTIONS = 3
 """The most times that `fit` chooses the active set anew."""
@@ -32,23 +33,22 @@ PROBE_ROWS = 5000
 def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
     """Fit a `FICGP` whose points follow `rule`, or were given if that is None."""
     model = optimizer.model
+    warm_start(optimizer, subset_sizes(model), choice_rows=SUBSET_SIZES[0])
     if rule in GREEDY_RULES:
         model.select_points(rule)
-    start = ParameterVector(model).get()
-    warm_start(optimizer, subset_sizes(model))
     if rule == "auto":
-        _alternate(optimizer, "likelihood", start)
+        _alternate(optimizer, "likelihood", afresh=True)
     elif rule not in (None, "random"):
         _alternate(optimizer, rule)
     if model.learn_inducing_points:
         _learn_points(optimizer)
-    return optimizer.result(optimizer.maximize()[1])
+    return optimizer.result(climb_to_end(optimizer))
 
 
-def _alternate(optimizer: Optimizer, rule: str, start: np.ndarray | None = None) -> None:
+def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None:
     """Choose new points and estimate with them, for as long as the objective clearly gains.
 
-    The first round begins again from the parameters `start`, if given: estimates made with poor points
+    With `afresh`, the first round begins again from the starting values: estimates made with poor points
     tend to switch off inputs that better points could use.
     """
     model = optimizer.model
@@ -64,12 +64,12 @@ def _alternate(optimizer: Optimizer, rule: str, start: np.ndarray | None = None)
         points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
         is_better = False
         try:
-            if start is not None:
-                vector.set(start)
+            if afresh:
+                start_model(model)
             model.select_points(rule)
-            if start is not None:
+            if afresh:
                 warm_start(optimizer, subset_sizes(model))
-                start = None
+                afresh = False
             value, before = _estimate_roughly(optimizer), value
             is_better = value > before + margin
         finally:
@@ -96,7 +96,10 @@ def _learn_points(optimizer: Optimizer) -> None:
     moving = FICKernel(
         fixed.base_kernel, fixed.inducing_points, learn_inducing_points=True, approximation="variational"
     )
-    register_parametrization(moving, "inducing_points", _InSpreads(model.train_inputs[0]))
+    # Set only now, since the points already lack the other columns.
+    moving.active_dims = fixed.active_dims
+    inputs = select_active_dims(fixed, model.train_inputs[0])
+    register_parametrization(moving, "inducing_points", _InSpreads(inputs))
     try:
         model.covar_module, optimizer.curvature = moving, Curvature()
         optimizer.maximize(max_steps=MAX_LEARNING_STEPS)

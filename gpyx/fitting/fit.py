@@ -1,9 +1,9 @@
-"""`fit`, and the optimiser that the models' fitting recipes share."""
+"""`fit`, and the standard errors of what it finds."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial, singledispatch
 from typing import Any
 
@@ -13,26 +13,23 @@ from gpytorch import settings
 from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.means import ConstantMean
 from gpytorch.models import ExactGP
-from linear_operator.utils.errors import NanError, NotPSDError
 from torch import Tensor
-from torch.nn import Module
 from tqdm.auto import tqdm
 
-from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
-from gpyx.bridge.wrapper import ApproximationKernel
-from gpyx.fitting.lbfgs import Curvature, Point, minimize
+from gpyx.fitting.criteria import information_criteria
+from gpyx.fitting.optimizer import (
+    FitResult,
+    Optimizer,
+    approximations,
+    evaluate,
+    hessian,
+    holding_plans,
+    is_selection,
+)
 from gpyx.fitting.parameters import ParameterVector, frozen
-from gpyx.guards.checks import NumericalError, require_small
+from gpyx.fitting.restarts import climb_from_best_start, climb_to_end
+from gpyx.guards.checks import require_small
 from gpyx.guards.notices import each_warning_once
-
-type Objective = Callable[[], Tensor]
-"""Returns what a stage maximises, in nats a row, at the current parameters. A batch is summed."""
-
-WARM_START_TOLERANCE = 0.5
-"""In nats. A subset must not chase a variance towards zero, from where more rows could not pull it back."""
-
-ROUND_STEPS = (10, 20, 40, None, None)
-"""The most steps between checks of a kernel's plan: few at first, when the metric changes most."""
 
 MAX_STANDARD_ERRORS = 200
 """The most parameters whose Hessian `fit` computes: it takes two gradients for each."""
@@ -41,156 +38,12 @@ FLAT_CURVATURE, FLAT_SHARE = 1e-6, 1e-3
 """A parameter is not determined if more than this share of it lies in directions of less curvature."""
 
 
-@dataclass(frozen=True)
-class FitResult:
-    """The outcome of `fit`.
-
-    Attributes:
-        log_likelihood: The total over rows, in the data's units, without priors.
-        converged: Whether the optimiser expected less than the tolerance from further steps.
-        num_steps: Optimiser steps, those of the warm start included.
-        standard_errors: By parameter name, in the parameter's own units, if they were asked for.
-    """
-
-    log_likelihood: float
-    converged: bool
-    num_steps: int
-    standard_errors: dict[str, Tensor] | None = None
-
-
-class Optimizer:
-    """Runs the stages of a recipe, which share their curvature and step count."""
-
-    def __init__(
-        self, model: ExactGP, bar: tqdm | None = None, *, tolerance: float = 0.01, max_steps: int = 500
-    ) -> None:
-        self.model, self.tolerance, self.max_steps = model, tolerance, max_steps
-        self.mll = ProfiledMarginalLogLikelihood(model.likelihood, model)
-        self.curvature = Curvature()
-        self.num_steps = 0
-        self._bar = bar
-
-    def log_posterior(self) -> Tensor:
-        """The default objective: the profiled marginal likelihood of the current rows, with any priors."""
-        return self._on_training_data(self.mll)
-
-    def maximize(
-        self,
-        objective: Objective | None = None,
-        *,
-        tolerance: float | None = None,
-        max_steps: int | None = None,
-    ) -> tuple[float, bool]:
-        """Move the trainable parameters uphill, and return the objective and whether it converged.
-
-        On any exception, Ctrl-C included, the model keeps the best parameters so far.
-        """
-        vector, objective = ParameterVector(self.model), objective or self.log_posterior
-        best = evaluate(vector, objective, vector.get())
-        if best.value == np.inf:
-            raise ValueError("The likelihood is not finite at the starting parameters. Set others.")
-        if not vector.parameters:
-            return -best.value, True
-
-        def accept(point: Point) -> None:
-            nonlocal best
-            best = point
-            self.count_step(-point.value)
-
-        try:
-            _, converged = minimize(
-                partial(try_step, vector, objective),
-                best,
-                self.curvature,
-                num_rows=self.model.train_targets.shape[-1],
-                tolerance=tolerance or self.tolerance,
-                max_steps=max(0, min(max_steps or self.max_steps, self.max_steps - self.num_steps)),
-                on_step=accept,
-            )
-        finally:
-            vector.set(best.position)
-        return -best.value, converged
-
-    def maximize_with_refreshes(
-        self, objective: Objective | None = None, *, tolerance: float | None = None
-    ) -> tuple[float, bool]:
-        """`maximize`, and again whenever a gpyx kernel finds that its cached structure has gone stale."""
-        for max_steps in ROUND_STEPS:
-            with holding_plans(self.model) as kernels:
-                value, converged = self.maximize(objective, tolerance=tolerance, max_steps=max_steps)
-            is_stale = any(kernel.is_stale() for kernel in kernels)
-            if (converged or not max_steps) and not is_stale:
-                break
-        return value, converged
-
-    def count_step(self, objective: float) -> None:
-        """Record one step, and show the objective per row on the progress bar."""
-        self.num_steps += 1
-        if self._bar is not None:
-            self._bar.set_postfix_str(f"objective {objective:.5f} a row", refresh=False)
-            self._bar.update()
-
-    @torch.no_grad()
-    def result(self, converged: bool) -> FitResult:
-        """Evaluate the likelihood at the final parameters, which also brings `beta` up to date."""
-        # In eval mode a kernel's plan depends on its parameters alone, and not on the path to them.
-        for kernel in _approximations(self.model):
-            kernel.eval()
-        return FitResult(self._on_training_data(self.mll.log_likelihood).item(), converged, self.num_steps)
-
-    def _on_training_data(self, function: Callable[..., Tensor]) -> Tensor:
-        inputs = self.model.train_inputs
-        return function(self.model(*inputs), self.model.train_targets, *inputs).sum()
-
-
-def evaluate(vector: ParameterVector, objective: Objective, position: np.ndarray) -> Point:
-    """Move to `position`, and return the loss there: infinite if it or its gradient is not finite."""
-    vector.set(position)
-    loss = -objective().sum()
-    value, gradient = loss.item(), vector.gradient(loss)
-    return Point(position, value if np.isfinite([value, *gradient]).all() else np.inf, gradient)
-
-
-def try_step(vector: ParameterVector, objective: Objective, position: np.ndarray) -> Point:
-    """`evaluate`, where the loss is also infinite if the step went too far for a factorisation or a prior.
-
-    Any other error, such as a refusal or a bug in a kernel, is raised.
-    """
-    try:
-        if (point := evaluate(vector, objective, position)).value < np.inf:
-            return point
-    except NanError, NotPSDError, NumericalError, torch.linalg.LinAlgError:
-        pass
-    except ValueError:
-        if _priors_allow(vector.model):
-            raise
-    return Point(position, np.inf, np.zeros_like(position))
-
-
-def _priors_allow(model: ExactGP) -> bool:
-    """Torch's distributions refuse a value outside their support with a plain `ValueError`."""
-    values = [(prior, closure(module)) for _, module, prior, closure, _ in model.named_priors()]
-    try:
-        for prior, value in values:
-            prior.log_prob(value)
-    except ValueError:
-        return False
-    return True
-
-
-def hessian(function: Callable[[np.ndarray], Point], centre: np.ndarray, step: float = 1e-4) -> np.ndarray:
-    """Of a loss, by central differences of its gradient. Cost: two evaluations for each coordinate."""
-    moves = step * np.eye(len(centre))
-    rows = [function(centre + move).gradient - function(centre - move).gradient for move in moves]
-    slopes = np.reshape(rows, moves.shape) / (2 * step)
-    return (slopes + slopes.T) / 2
-
-
 def fit(
     model: ExactGP,
     *,
     progress: bool | None = None,
     standard_errors: bool = False,
+    restricted: bool = False,
     tolerance: float = 0.01,
     max_steps: int = 500,
 ) -> FitResult:
@@ -204,21 +57,24 @@ def fit(
         model: A ready-made model, or any `ExactGP`. Without a gpyx kernel it is factored densely.
         progress: Whether to show a progress bar. By default it appears on a terminal after two seconds.
         standard_errors: Whether to compute them, which takes two more gradients for each parameter.
+        restricted: Whether to maximise the restricted likelihood (REML), which allows for the variance that
+            the trend takes up.
         tolerance: Stop when the optimiser expects to gain less than this many nats, in total. On a
             ridge, several times more may be left.
         max_steps: Give up after this many steps.
     """
     with each_warning_once():
         with progress_bar(progress, desc="fit", unit=" steps") as bar, _differentiating(model):
-            optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps)
+            optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps, restricted=restricted)
             if hasattr(model, "fit_with"):
                 result = model.fit_with(optimizer)
             else:
                 _centre_constant_mean(model)
-                kernels = _approximations(model)
+                kernels = approximations(model)
                 result = fit_stock_model(kernels[0] if len(kernels) == 1 else None, optimizer)
+        result = replace(result, **information_criteria(model, result.log_likelihood, restricted))
         if standard_errors:
-            result = replace(result, standard_errors=find_standard_errors(model))
+            result = replace(result, standard_errors=find_standard_errors(model, restricted=restricted))
     if not result.converged:
         from sklearn.exceptions import ConvergenceWarning
 
@@ -231,7 +87,8 @@ def fit(
 @singledispatch
 def fit_stock_model(kernel: Kernel | None, optimizer: Optimizer) -> FitResult:
     """The recipe for a user's own `ExactGP`. A method may register a better one for its kernel."""
-    return optimizer.result(optimizer.maximize_with_refreshes()[1])
+    climb_from_best_start(optimizer)
+    return optimizer.result(climb_to_end(optimizer))
 
 
 def progress_bar(progress: bool | None, **options: Any) -> tqdm:
@@ -256,13 +113,7 @@ def _centre_constant_mean(model: ExactGP) -> None:
             raw.copy_(centre if centre.shape == raw.shape else centre.mean())
 
 
-@singledispatch
-def is_selection(module: Module) -> bool:
-    """Whether its parameters choose among basis functions, and so count as known in errors and draws."""
-    return False
-
-
-def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
+def find_standard_errors(model: ExactGP, *, restricted: bool = False) -> dict[str, Tensor]:
     """Those of the trainable parameters, from the observed information; infinite where it is flat."""
     with (
         _differentiating(model),
@@ -270,7 +121,10 @@ def find_standard_errors(model: ExactGP) -> dict[str, Tensor]:
         holding_plans(model) as kernels,
     ):
         vector = ParameterVector(model)
-        centre, loss_at = vector.get(), partial(evaluate, vector, Optimizer(model).log_posterior)
+        centre, loss_at = (
+            vector.get(),
+            partial(evaluate, vector, Optimizer(model, restricted=restricted).log_posterior),
+        )
         if len(centre) > MAX_STANDARD_ERRORS:
             raise ValueError(
                 f"Standard errors are limited to {MAX_STANDARD_ERRORS} parameters; the model has "
@@ -306,23 +160,9 @@ def _differentiating(model: ExactGP) -> Iterator[None]:
 
 def _exact_log_determinants(model: ExactGP) -> AbstractContextManager[Any]:
     """A line search cannot work with the random ones that GPyTorch uses for larger matrices."""
-    if _approximations(model):
+    if approximations(model):
         return nullcontext()
     n = model.train_targets.shape[-1]
     if not any(isinstance(part, InducingPointKernel) for part in model.modules()):
         require_small((n, n), "Fitting an exact GP", "Wrap its kernel in a VecchiaKernel or a FICKernel.")
     return settings.max_cholesky_size(model.train_targets.numel())
-
-
-@contextmanager
-def holding_plans(model: ExactGP) -> Iterator[list[ApproximationKernel]]:
-    """A line search needs a smooth objective, so neighbours must not change under it."""
-    kernels = _approximations(model)
-    with ExitStack() as stack:
-        for kernel in kernels:
-            stack.enter_context(kernel.holding_plan())
-        yield kernels
-
-
-def _approximations(model: ExactGP) -> list[ApproximationKernel]:
-    return [module for module in model.modules() if isinstance(module, ApproximationKernel)]

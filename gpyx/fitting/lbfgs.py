@@ -23,6 +23,9 @@ DECREASE, FLATTENING = 1e-4, 0.9
 ROUNDING_LEEWAY = 10
 """If no step descends, a predicted gain of up to this many tolerances is put down to rounding."""
 
+HOPE = 3
+"""The gain that is left is rarely more than this many times a Newton step's."""
+
 
 @dataclass(frozen=True)
 class Point:
@@ -38,6 +41,15 @@ class Curvature:
 
     def __init__(self, memory: int = 40) -> None:
         self.pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=memory)
+
+    @classmethod
+    def of(cls, hessian: np.ndarray, num_rows: int) -> Curvature:
+        """As if a step had been taken along each eigenvector. None counts as flatter than one nat."""
+        values, vectors = np.linalg.eigh(hessian)
+        result = cls(memory=3 * len(values) + 40)
+        values = np.maximum(np.abs(values), 1 / num_rows)
+        result.pairs.extend((vector, value * vector) for value, vector in zip(values, vectors.T, strict=True))
+        return result
 
     def update(self, before: Point, after: Point) -> None:
         step, change = after.position - before.position, after.gradient - before.gradient
@@ -70,11 +82,13 @@ def minimize(
     tolerance: float,
     max_steps: int,
     on_step: Callable[[Point], None],
+    rival: float = np.inf,
 ) -> tuple[Point, bool]:
     """Minimise a negative log-likelihood per row, and return the best point and whether it converged.
 
     It has converged when a Newton step would gain less than `tolerance` nats in total, even if the
     directions not yet explored were as flat as one nat for a unit step. That keeps it going along ridges.
+    It gives up if several times that gain would still not bring the loss below `rival`.
     """
     point = start
     for steps_left in range(max_steps, -1, -1):
@@ -84,7 +98,8 @@ def minimize(
         possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows) / 2
         if possible_gain < tolerance and (likely_gain < tolerance or not curvature.pairs):
             return point, True
-        if not steps_left:
+        hope = HOPE * max(likely_gain, possible_gain) / num_rows
+        if not steps_left or point.value - hope > rival:
             break
         found = _line_search(evaluate, point, direction)
         if found is None:

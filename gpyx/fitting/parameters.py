@@ -1,7 +1,7 @@
 """A model's trainable parameters as one vector whose steps do not depend on the data's units."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from math import log
 
 import numpy as np
@@ -126,10 +126,15 @@ def constrained_value(model: Module, name: str) -> tuple[str, Tensor]:
     return name, raw.clone()
 
 
+def frozen(*modules: Module) -> AbstractContextManager[None]:
+    """`holding` all the parameters of these modules."""
+    return holding([part for module in modules for part in module.parameters()])
+
+
 @contextmanager
-def frozen(*modules: Module) -> Iterator[None]:
-    """Keep these modules' parameters out of any vector that is made meanwhile."""
-    parameters = [part for module in modules for part in module.parameters() if part.requires_grad]
+def holding(parameters: list[Parameter]) -> Iterator[None]:
+    """Keep these parameters out of any vector that is made meanwhile."""
+    parameters = [part for part in parameters if part.requires_grad]
     try:
         for parameter in parameters:
             parameter.requires_grad_(False)

@@ -1,15 +1,16 @@
 """The first stage of a ready-made model's recipe: fits to growing subsets of the rows."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.fitting.fit import WARM_START_TOLERANCE, Objective, Optimizer
-from gpyx.fitting.lbfgs import Curvature
-from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.kernel_choice import choose_kernel, may_choose
+from gpyx.fitting.optimizer import WARM_START_TOLERANCE, Objective, Optimizer
+from gpyx.fitting.restarts import climb_from_best_start, leave_plateaus
 
 SUBSET_SIZES = (1500, 12_000, 100_000)
 
@@ -30,31 +31,25 @@ def warm_start(
     sizes: list[int],
     choose_rows: Callable[[ExactGP, int], Tensor] = random_rows,
     objective: Objective | None = None,
+    *,
+    choice_rows: int = 0,
 ) -> None:
-    """Move the parameters near the optimum cheaply, on subsets of these ascending sizes.
+    """Move the parameters near the optimum cheaply, on subsets of these ascending sizes, or on all rows.
 
-    Parameters that the user or an earlier fit has set compete with those chosen from the data, because
-    a lengthscale that is far off sits on a plateau, where no gradient leads away.
+    Starts compete on the first subset. With `choice_rows`, a default kernel is chosen on that many rows,
+    or on the first subset if it is larger.
     """
-    model, vector = optimizer.model, ParameterVector(optimizer.model)
-    given = vector.get()
-    model.set_starting_values(overwrite=True)
-    fresh = vector.get()
-    starts = [fresh] if np.allclose(given, fresh, atol=1e-3) else [given, fresh]
-    if not sizes and len(starts) == 1:
-        return
-    outcomes = []
-    try:
-        with model.on_rows(choose_rows(model, sizes[0] if sizes else len(model.train_targets))):
-            for start in starts:
-                vector.set(start)
-                optimizer.curvature = Curvature()
+    model, num_rows = optimizer.model, optimizer.num_rows
+    first, *later = sizes or [num_rows]
+    choice_size = min(max(choice_rows, first), num_rows) if choice_rows and may_choose(model) else None
+    for size in sorted({first, choice_size or first, *later}):
+        with nullcontext() if size == num_rows else model.on_rows(choose_rows(model, size)):
+            if size == first:
+                value = climb_from_best_start(optimizer, objective)
+            else:
+                leave_plateaus(optimizer, objective, is_final=False)
                 value, _ = optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
-                outcomes.append((value, vector.get(), optimizer.curvature))
-    finally:
-        if outcomes:
-            _, best, optimizer.curvature = max(outcomes, key=lambda outcome: outcome[0])
-            vector.set(best)
-    for size in sizes[1:]:
-        with model.on_rows(choose_rows(model, size)):
-            optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
+            if size == choice_size:
+                choose_kernel(optimizer, objective, value)
+    if size < num_rows:
+        leave_plateaus(optimizer, objective, is_final=False)

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from gpyx.bridge.means import BasisMean
 from gpyx.bridge.output_mean import MultiOutputMean
 from gpyx.data import Table, TrainingData, as_floats, new_inputs, read_inputs, training_data
-from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.fitting.warm_start import random_rows, subset_sizes
 from gpyx.guards.checks import require_finite
 from gpyx.kernels.coregionalization import CoregionalizationKernel

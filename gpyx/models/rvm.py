@@ -12,7 +12,7 @@ from gpytorch.means import ConstantMean
 from torch import Tensor
 
 from gpyx.data import Schema, encode_labels, new_inputs, training_data
-from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.fitting.parameters import frozen
 from gpyx.fitting.starting_values import start_kernel
 from gpyx.guards.checks import require_choice

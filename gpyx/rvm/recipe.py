@@ -15,8 +15,8 @@ from gpytorch.kernels import Kernel, PeriodicKernel
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.fitting.fit import FitResult, Optimizer, is_selection
 from gpyx.fitting.lbfgs import Curvature
+from gpyx.fitting.optimizer import FitResult, Optimizer, is_selection
 from gpyx.fitting.parameters import ParameterVector, frozen
 from gpyx.fitting.starting_values import start_kernel, start_parameter
 from gpyx.rvm.kernel import shuffled

@@ -7,8 +7,10 @@ import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
-from gpyx.fitting.fit import WARM_START_TOLERANCE, FitResult, Objective, Optimizer, fit_stock_model
+from gpyx.fitting.fit import fit_stock_model
+from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Objective, Optimizer
 from gpyx.fitting.parameters import ParameterVector
+from gpyx.fitting.restarts import climb_from_best_start, climb_to_end, leave_plateaus
 from gpyx.fitting.warm_start import random_rows, warm_start
 from gpyx.kernels.tree import metric_coordinates, select_active_dims
 from gpyx.observations.likelihood import LaplaceLikelihood
@@ -21,6 +23,9 @@ MINIBATCH_MARGIN = 20
 """A minibatch needs this many rows a parameter against overfitting, and the data this many times more."""
 MINIBATCH_STEPS = 30
 
+CHOICE_ROWS = 5000
+"""Those on which a default kernel is chosen. The first subset is too small to show a second scale."""
+
 NUM_PATCHES = 32
 SCATTERED_SHARE = 0.2
 """Of a subset's rows. The others lie in patches."""
@@ -32,6 +37,9 @@ def fit_ready_model(
     """Fit subsets of these sizes, and then all the rows."""
     model, kernel = optimizer.model, optimizer.model.covar_module
     sizes = [] if kernel.plans.rule.is_tied_to_rows else sizes
+    choice_rows = (
+        max(CHOICE_ROWS, 0 if sizes else optimizer.num_rows) if model.observations.is_gaussian else 0
+    )
 
     def objective() -> Tensor:
         return optimizer.log_posterior() - model.observations.penalty(kernel, *model.train_inputs)
@@ -40,12 +48,12 @@ def fit_ready_model(
         # SGV has nearly the latent variant's optimum, at a small part of its cost.
         try:
             kernel.variant = "sgv"
-            warm_start(optimizer, sizes, choose_rows, objective)
+            warm_start(optimizer, sizes, choose_rows, objective, choice_rows=choice_rows)
             optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
         finally:
             kernel.variant = "latent"
     else:
-        warm_start(optimizer, sizes, choose_rows, objective)
+        warm_start(optimizer, sizes, choose_rows, objective, choice_rows=choice_rows)
     return _finish(optimizer, objective)
 
 
@@ -54,19 +62,27 @@ def _fit_stock_model(kernel: VecchiaKernel, optimizer: Optimizer) -> FitResult:
     """Climb on fixed samples of the likelihood's terms, which keep the neighbours that all rows give."""
     model, n = optimizer.model, optimizer.model.train_targets.shape[-1]
     is_gaussian = not isinstance(model.likelihood, LaplaceLikelihood)
-    if is_gaussian and kernel.variant == "response" and current_ranks() is None:
-        mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
-        for size in MINIBATCH_SIZES:
-            if MINIBATCH_MARGIN * len(ParameterVector(model).get()) <= size <= n / MINIBATCH_MARGIN:
-                objective = partial(mll.forward, random_rows(model, size).sort().values)
-                tolerance = WARM_START_TOLERANCE * n / size
-                optimizer.maximize(objective, tolerance=tolerance, max_steps=MINIBATCH_STEPS)
+    is_sum = is_gaussian and kernel.variant == "response" and current_ranks() is None
+    least = MINIBATCH_MARGIN * len(ParameterVector(model).get())
+    sizes = [size for size in MINIBATCH_SIZES if is_sum and least <= size <= n / MINIBATCH_MARGIN]
+    if not sizes:
+        climb_from_best_start(optimizer)
+        return _finish(optimizer)
+    mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
+    for size in sizes:
+        objective = partial(mll.forward, random_rows(model, size).sort().values)
+        with optimizer.weighing(size):
+            if size == sizes[0]:
+                climb_from_best_start(optimizer, objective)
+            else:
+                optimizer.maximize(objective, tolerance=WARM_START_TOLERANCE, max_steps=MINIBATCH_STEPS)
+            leave_plateaus(optimizer, objective, is_final=False)
     return _finish(optimizer)
 
 
 def _finish(optimizer: Optimizer, objective: Objective | None = None) -> FitResult:
     """The stages on all the rows."""
-    _, converged = optimizer.maximize_with_refreshes(objective)
+    converged = climb_to_end(optimizer, objective)
     return optimizer.result(converged)
 
 

@@ -9,7 +9,8 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from gpyx.fic.active_set import RULES
-from gpyx.fitting.fit import Optimizer, fit
+from gpyx.fitting.fit import fit
+from gpyx.fitting.optimizer import Optimizer
 from gpyx.kernels.lonlat import LonLatKernel
 from gpyx.models.fic_gp import FICGP
 from tests.fic import dense

@@ -9,7 +9,7 @@ import torch
 from gpytorch.kernels import RBFKernel
 
 import gpyx
-from gpyx.fitting.fit import Optimizer
+from gpyx.fitting.optimizer import Optimizer
 from gpyx.vecchia.latent.precision import MAX_DENSE_ROWS
 from tests.hard_cases.interfaces import NEW_X, TRUTH, ReadyMade, StockLoop, X, Y, assert_same, error_of, only
 from tests.support import log_likelihood, wave

@@ -11,7 +11,7 @@ from gpytorch.kernels import LinearKernel, MaternKernel, PeriodicKernel, RQKerne
 from sklearn.datasets import make_friedman1
 
 import gpyx
-from gpyx.fitting.fit import Optimizer
+from gpyx.fitting.optimizer import Optimizer
 from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.search.tuning import ProfiledEvidence
 from tests.rvm.helpers import coverage, dense_design, dense_evidence, fitted, rbf, rms, sinc
