@@ -20,7 +20,7 @@ from gpyx.models.fic_gp import FICGP
 from gpyx.models.multi_output_gp import MultiOutputGP
 from gpyx.models.rvm import RVM
 from gpyx.models.vecchia_gp import VecchiaGP
-from gpyx.observations.likelihood import LaplaceLikelihood
+from gpyx.observations.likelihood import LaplaceLikelihood, VariationalLikelihood
 from gpyx.parallel.ranks import sharded
 from gpyx.results.prediction import Prediction
 from gpyx.results.scores import scores
@@ -61,6 +61,7 @@ __all__ = [
     "RVMLikelihood",
     "ReestimationSolver",
     "SequentialSolver",
+    "VariationalLikelihood",
     "VecchiaGP",
     "VecchiaKernel",
     "VecchiaLinearOperator",

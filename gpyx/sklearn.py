@@ -10,7 +10,6 @@ import torch
 from gpytorch.kernels import Kernel, ScaleKernel
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.preprocessing import LabelEncoder
-from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
@@ -21,7 +20,14 @@ from gpyx.models.fic_gp import FICGP
 from gpyx.models.rvm import RVM
 from gpyx.models.vecchia_gp import VecchiaGP
 
-__all__ = ["FICRegressor", "RVMClassifier", "RVMRegressor", "VecchiaClassifier", "VecchiaRegressor"]
+__all__ = [
+    "FICClassifier",
+    "FICRegressor",
+    "RVMClassifier",
+    "RVMRegressor",
+    "VecchiaClassifier",
+    "VecchiaRegressor",
+]
 
 ROWS_PER_PREDICTION = 100_000
 """Longer inputs are predicted in parts, which bounds the memory."""
@@ -83,15 +89,15 @@ class _Regressor(RegressorMixin, _Estimator):
         """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling."""
         return self._fit(*self._training_data(X, y, y_numeric=True))
 
-    def predict(self, X: Any, return_std: bool = False, *, noise: Any = True, exposure: Any = None) -> Any:
+    def predict(self, X: Any, return_std: bool = False, *, noise: Any = True, **per_row: Any) -> Any:
         """The means, `(t,)`, and with `return_std` the standard deviations too.
 
         Args:
             noise: True for those of new observations, False for the latent function's, or noise variances.
-            exposure: For counts: a number, or one for each row.
+            **per_row: `exposure` for counts, or `trials` for binomial data: a number, or one for each row.
         """
         check_is_fitted(self)
-        options = {} if exposure is None else {"exposure": exposure}
+        options = {name: values for name, values in per_row.items() if values is not None}
         if not return_std:
             # Gaussian noise leaves the mean alone and may be unknown; any other family has a link.
             return self._predicted(X, "mean", noise=not self.model_.observations.is_gaussian, **options)[0]
@@ -108,11 +114,6 @@ class _Classifier(ClassifierMixin, _Estimator):
         count = len(encoder.classes_)
         if count < 2:
             raise ValueError(f"y holds one class, {encoder.classes_[0]}. Classification needs two or more.")
-        if count > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
-            raise ValueError(
-                f"Only binary classification is supported, and y holds {count} classes. "
-                "Wrap the estimator in OneVsRestClassifier, or use RVMClassifier."
-            )
         self._fit(x, encoder.transform(y), likelihood="bernoulli" if count == 2 else "categorical")
         self.classes_ = encoder.classes_
         return self
@@ -154,17 +155,10 @@ class VecchiaRegressor(_Regressor, _Vecchia):
 
 
 class VecchiaClassifier(_Classifier, _Vecchia):
-    """`VecchiaGP(likelihood="bernoulli")` as a binary classifier. `options` holds any further arguments."""
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_class = False
-        return tags
+    """`VecchiaGP` as a classifier of two or more classes. `options` holds any further arguments of it."""
 
 
-class FICRegressor(_Regressor):
-    """`FICGP` as a regressor. `options` holds any further arguments of it, such as `noise`."""
-
+class _FIC(_Estimator):
     _model = FICGP
 
     def __init__(
@@ -182,6 +176,14 @@ class FICRegressor(_Regressor):
         self.kernel, self.num_inducing, self.basis, self.active_set = kernel, num_inducing, basis, active_set
         self.learn_inducing_points, self.approximation = learn_inducing_points, approximation
         self.covariates, self.options = covariates, options
+
+
+class FICRegressor(_Regressor, _FIC):
+    """`FICGP` as a regressor. `options` holds any further arguments of it, such as `noise`."""
+
+
+class FICClassifier(_Classifier, _FIC):
+    """`FICGP` as a classifier of two or more classes. `options` holds any further arguments of it."""
 
 
 class _RVM(_Estimator):

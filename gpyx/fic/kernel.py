@@ -10,12 +10,17 @@ from gpytorch.kernels import Kernel
 from linear_operator import LinearOperator
 from torch import Tensor
 
+from gpyx.bridge.strategy import PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
+from gpyx.fic.latent import latent_priors
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
 from gpyx.fic.process import Prior
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.rows import altered, with_each_output
+from gpyx.observations.likelihood import LaplaceLikelihood
+from gpyx.observations.marginal import LaplaceStrategy
+from gpyx.observations.smoothers import WithLowRank
 
 APPROXIMATIONS = ("fic", "sr", "variational")
 
@@ -78,7 +83,9 @@ class FICKernel(ApproximationKernel):
         noise = noise.to(torch.promote_types(x.dtype, noise.dtype))
         return StreamedFICLinearOperator(x, noise, source=Source(self._prior(scale)))
 
-    def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> FICPosterior:
+    def condition(
+        self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
+    ) -> FICPosterior:
         # The posterior's factors hold only for the present parameters, so it gets a copy that cannot change.
         owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
         prior = owner._prior(scale)
@@ -104,8 +111,13 @@ class FICKernel(ApproximationKernel):
         result._output_counts = (*self._output_counts, num_outputs)
         return result
 
-    def prediction_strategy(self, *args: Any) -> FICPredictionStrategy:
-        return FICPredictionStrategy(*args)
+    def prediction_strategy(self, *args: Any) -> PredictionStrategy:
+        is_gaussian = not isinstance(args[-1], LaplaceLikelihood)
+        return FICPredictionStrategy(*args) if is_gaussian else LaplaceStrategy(*args)
+
+    def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[WithLowRank]:
+        """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
+        return latent_priors(self._prior(scale), x, batch_shape)
 
     def __getitem__(self, index: Any) -> Self:
         if self.inducing_points.dim() == 2:

@@ -17,7 +17,9 @@ def latent_priors(prior: Prior, x: Tensor, batch_shape: torch.Size) -> list[With
     """
     if prior.kernel.training and current_ranks() is not None:
         raise ValueError("gpyx.sharded() needs Gaussian noise. Fit other observations in one process.")
-    require_small((*batch_shape, x.shape[-2], prior.rank), "The low-rank factor", "Use fewer inducing points.")
+    require_small(
+        (*batch_shape, x.shape[-2], prior.rank), "The low-rank factor", "Use fewer inducing points."
+    )
     factor, diagonal = prior.parts(x.double(), training=False)
     members, is_bound = Members(batch_shape), prior.approximation == "variational"
     pairs = zip(members.unbind(factor, 2), members.unbind(diagonal, 1), strict=True)

@@ -77,6 +77,13 @@ class ReadyModel(PredictionMixin, ExactGP):
         """The noise variance: a scalar, `(n,)` if each row was given its own, or one for each output."""
         return self.observations.noise
 
+    @torch.no_grad()
+    def noise_at(self, x: Any) -> Tensor:
+        """The noise variance of new Gaussian observations at the rows of `x`, `(t,)`."""
+        if not self.observations.is_gaussian:
+            raise TypeError("Only Gaussian observations have a noise variance.")
+        return self.observations.new_rows(new_inputs(x, self.train_inputs[0], self.schema), True)[1]
+
     @property
     def classes(self) -> np.ndarray | None:
         """The sorted labels of a classifier; otherwise None."""

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
 from gpyx.bridge.means import BasisMean
-from gpyx.data import Table, new_inputs, read_inputs, training_data
-from gpyx.fic.active_set import RULES, select_active_set
+from gpyx.bridge.strategy import noise_variances
+from gpyx.data import Table, new_inputs, read_inputs
+from gpyx.fic.active_set import GREEDY_RULES, RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
 from gpyx.fic.recipe import fit_ready_model
 from gpyx.fitting.fit import FitResult, Optimizer
@@ -16,11 +18,12 @@ from gpyx.fitting.starting_values import least_squares_residuals
 from gpyx.guards.checks import require_choice
 from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
-from gpyx.observations.gaussian import GaussianNoise
+from gpyx.models.varying_noise import with_varying_noise
+from gpyx.observations.linked import read_observations
 
 
 class FICGP(ReadyModel):
-    """Regression with the fully independent conditional, as `fitrgp` with `'fic'` for both methods.
+    """A GP with the fully independent conditional, as `fitrgp` with `'fic'` for both methods.
 
     Args:
         x: `(n, d)`: a tensor, array, list or data frame.
@@ -35,7 +38,7 @@ class FICGP(ReadyModel):
         learn_inducing_points: Whether `fit` moves them. It does so under the variational bound, and then
             estimates the other parameters under `approximation`, so the noise does not collapse.
         approximation: As for `FICKernel`.
-        noise: None to learn the variance; a number, or one for each row, to fix it.
+        likelihood: As for `VecchiaGP`, and so are `noise`, `exposure`, `trials` and `inference`.
         num_candidates: As for `select_active_set`.
         tolerance: As for `select_active_set`.
         seed: Of the selection.
@@ -55,18 +58,24 @@ class FICGP(ReadyModel):
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
         approximation: str = "fic",
+        likelihood: str = "gaussian",
         noise: Any = None,
+        exposure: Any = None,
+        trials: Any = None,
+        inference: str = "variational",
         num_candidates: int = 59,
         tolerance: float = 1e-9,
         seed: int = 0,
     ) -> None:
         x = read_inputs(x, covariates)
-        data = training_data(x, y)
+        data, observations = read_observations(
+            x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
+        )
         d, dims = data.x.shape[-1], data.schema.active_dims()
         base_kernel = default_kernel(d, 2.5, dims) if kernel is None else kernel
         covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation, active_dims=dims)
         mean = BasisMean(basis, d, schema=data.schema)
-        super().__init__(data, GaussianNoise.of(data, noise), mean, covar_module)
+        super().__init__(data, observations, mean, covar_module)
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {
@@ -92,15 +101,29 @@ class FICGP(ReadyModel):
         self._clear_cache()
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
-        return fit_ready_model(optimizer, self._rule)
+        return with_varying_noise(optimizer, fit_ready_model(optimizer, self._rule))
 
     def select_points(self, rule: str) -> None:
         """Choose the inducing points by a rule of `select_active_set`, at the current parameters."""
         x, kernel = select_active_dims(self.covar_module, *self.train_inputs), self.covar_module.base_kernel
-        residuals = least_squares_residuals(self.trend_columns(), self.train_targets)
+        residuals, noise = self.working_data() if rule in GREEDY_RULES else (None, None)
         self.inducing_points = select_active_set(
-            x, method=rule, kernel=kernel, y=residuals, noise=self.noise, **self._selection
+            x, method=rule, kernel=kernel, y=residuals, noise=noise, **self._selection
         )
+
+    @torch.no_grad()
+    def working_data(self) -> tuple[Tensor, Tensor]:
+        """The targets less a trend, and their noise; for non-Gaussian data, those of the present sites."""
+        (x,), y = self.train_inputs, self.train_targets
+        if self.observations.is_gaussian:
+            noise = noise_variances(self.likelihood, y, [x])
+            return least_squares_residuals(self.trend_columns(), y), noise
+        prior = self._get_train_prior_distribution([x])
+        sites = self.likelihood(prior).solve(y, prior.mean)
+        residuals, weights = torch.atleast_2d(sites["targets"] - prior.mean, sites["weights"])
+        # Of several classes, the one about which the data say the most.
+        leading = weights.sum(-1).argmax()
+        return residuals[leading], 1 / weights[leading]
 
 
 def _given_points(x: Table, active_set: Any) -> Tensor:

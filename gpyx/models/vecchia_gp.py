@@ -13,6 +13,7 @@ from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.warm_start import subset_sizes
 from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
+from gpyx.models.varying_noise import with_varying_noise
 from gpyx.observations.linked import read_observations
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.recipe import fit_ready_model, patch_rows
@@ -32,7 +33,8 @@ class VecchiaGP(ReadyModel):
             contrasts with their first level. The kernel, `basis` and `active_dims` see the other columns.
         likelihood: `"gaussian"`, or a family of `VariationalLikelihood`. The trend and the kernel are then on
             the scale of its link.
-        noise: None to learn the noise variance; a number, or one for each row, to fix it.
+        noise: None to learn the noise variance; a number, or one for each row, to fix it; `"varying"` to
+            learn it as a smooth function of the kernel's inputs, which `noise_at` gives.
         exposure: For counts, the factor on each row's rate.
         trials: For `"binomial"`, a number or one for each row. `y` counts the successes.
         inference: For non-Gaussian data, `"variational"` or `"laplace"`. Loading a checkpoint restores its own.
@@ -65,7 +67,7 @@ class VecchiaGP(ReadyModel):
         )
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
-        return fit_ready_model(optimizer, subset_sizes(self), patch_rows)
+        return with_varying_noise(optimizer, fit_ready_model(optimizer, subset_sizes(self), patch_rows))
 
 
 def vecchia_kernel(

@@ -13,6 +13,7 @@ from gpyx.guards.checks import require_choice
 from gpyx.observations.gaussian import GaussianNoise
 from gpyx.observations.likelihood import FAMILIES, RestorableLikelihood
 from gpyx.observations.model import ObservationModel
+from gpyx.observations.varying import VaryingNoise
 
 STARTING_VARIANCES = (1e-3, 10.0)
 """The least and the most to start from, on the scale of the link. Rough latent values are noisy."""
@@ -110,6 +111,9 @@ def read_observations(
         if trials is not None:
             raise TypeError('Only likelihood="binomial" has trials.')
         data = training_data(x, y)
+        if isinstance(noise, str):
+            require_choice(noise, "noise, unless it is None or numbers,", ["varying"])
+            return data, VaryingNoise.of_inputs(data)
         return data, GaussianNoise.of(data, noise)
     if noise is not None:
         raise TypeError(f"{family} observations have no noise variance, so leave noise out.")
