@@ -59,7 +59,7 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
         with torch.no_grad():
             unexplained = model.covar_module.unexplained_variance(x[:: 1 + len(x) // PROBE_ROWS]).mean()
         # It costs about unexplained / (2 noise) nats a row, which is all that better points could gain.
-        if unexplained <= 2 * MIN_GAIN_PER_ROW * model.noise.min():
+        if unexplained <= 2 * MIN_GAIN_PER_ROW * model.working_data()[1].min():
             return
         points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
         is_better = False

@@ -17,7 +17,7 @@ from gpyx.bridge.means import BasisMean
 from gpyx.bridge.mixin import PredictionMixin
 from gpyx.fic.active_set import select_active_set
 from gpyx.fic.kernel import FICKernel
-from gpyx.fitting.fit import WARM_START_TOLERANCE, FitResult, Optimizer
+from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer
 from gpyx.fitting.starting_values import start_kernel
 from gpyx.fitting.warm_start import random_rows
 from gpyx.linalg.operator import inv_gram_logdet
