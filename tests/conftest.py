@@ -1,7 +1,13 @@
+import os
+
 import pytest
 import torch
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+if not torch.cuda.is_available():
+    # Triton reads this when it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)

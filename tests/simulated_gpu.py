@@ -5,25 +5,62 @@ and they refuse NumPy and operands from the host. Fake tensors would do this wit
 """
 
 from contextlib import contextmanager
+from unittest.mock import patch
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from gpyx.vecchia.backends import choice
 
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 
+_CONSUMER_CARD = 8, 6
 _WAITING = {"_local_scalar_dense", "nonzero", "equal", "_unique2", "masked_select", "_linalg_check_errors"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 
 @contextmanager
-def simulated_gpu():
+def simulated_gpu(has_triton=False):
     """Yields a list that records each transfer, and each operation that would wait for the GPU."""
     events = []
-    with _Operations(events), _Calls(events):
+    with (
+        patch.object(torch.cuda, "get_device_capability", lambda device: _CONSUMER_CARD),
+        patch.object(choice, "runs_triton", lambda device: has_triton and device == GPU),
+        _Operations(events),
+        _Calls(events),
+    ):
         yield events
+
+
+def interpreted_triton(monkeypatch, has_large_tiles=True):
+    """Send work to Triton's interpreter. It pays by the program, so tiles larger than a GPU's are quicker.
+
+    Returns:
+        A list that records the name of each kernel launched.
+    """
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("Triton compiles for the GPU here")
+    from gpyx.vecchia.backends.triton import blocks, launch, sparse
+
+    def launch_unseen(kernel, programs, *arguments, **options):
+        assert len({_place(tensor) for tensor in _tensors(arguments)} - {None}) == 1
+        launches.append(kernel.__name__)
+        # The interpreter's own copies of the arguments are no work of the device.
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            launch.launch(kernel, programs, *arguments, **options)
+
+    launches = []
+    monkeypatch.setattr(choice, "runs_triton", lambda device: True)
+    if has_large_tiles:
+        monkeypatch.setattr(blocks, "MIN_TILE_ENTRIES", 2**13)
+    for module in blocks, sparse:
+        monkeypatch.setattr(module, "launch", launch_unseen)
+    return launches
 
 
 def _place(tensor):

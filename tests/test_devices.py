@@ -11,7 +11,7 @@ from gpytorch.kernels import MaternKernel, RBFKernel, RQKernel, ScaleKernel
 
 import gpyx
 from gpyx.kernels import cross
-from gpyx.vecchia.backends.torch import pairs
+from gpyx.vecchia.backends.torch import blocks
 from tests.conftest import NEEDS_GPU
 from tests.simulated_gpu import GPU, simulated_gpu
 from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
@@ -200,7 +200,7 @@ def test_more_chunks_do_not_synchronise_more(name, monkeypatch):
     counts = []
     for entries in 2**25, 500:
         monkeypatch.setattr(cross, "GPU_CHUNK_ENTRIES", entries)
-        monkeypatch.setitem(pairs.ENTRIES_PER_TABLE, "cuda", 10 * entries)
+        monkeypatch.setitem(blocks.ENTRIES_AT_ONCE, "cuda", 10 * entries)
         with simulated_gpu() as events:
             model = stock_model(name, n=790).to(GPU)
             log_likelihood(model)

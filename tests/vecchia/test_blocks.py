@@ -42,6 +42,7 @@ def scattered(pattern, weights):
 
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.interpreted
 def test_weights_and_their_gradients(name, grouped, backend, device):
     kernel, x = KERNELS[name]().double().to(device), wave(43)[0].to(device).requires_grad_()
     noise = (0.05 + torch.rand(43).to(x)).requires_grad_()
@@ -80,6 +81,7 @@ def test_recomputing_the_kernel_keeps_its_gradients(monkeypatch):
     assert_near(compute(), expected)
 
 
+@pytest.mark.interpreted
 def test_only_singular_blocks_get_jitter(backend, device):
     x = wave(40)[0].to(device)
     x[-1] = x[-2]
@@ -106,6 +108,7 @@ def test_only_singular_blocks_get_jitter(backend, device):
         ),
     ],
 )
+@pytest.mark.interpreted
 def test_sparse_algebra_in_any_storage_order(function, definition, backend, device):
     rows, _ = rows_and_pattern(wave(70)[0].to(device), 5)
     slots = torch.randperm(70).to(device)
@@ -122,6 +125,7 @@ def test_sparse_algebra_in_any_storage_order(function, definition, backend, devi
 
 @pytest.mark.parametrize(("grouped", "by_entry"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("name", "rank"), [("matern32", 8), ("product", 11)])
+@pytest.mark.interpreted
 def test_features_are_taken_off_and_each_entry_may_have_its_own_noise(
     name, rank, grouped, by_entry, backend, device
 ):

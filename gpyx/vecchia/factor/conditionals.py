@@ -110,13 +110,13 @@ def _with_jitter(job: _Job, factor: Callable[[Tensor], Tensor]) -> tuple[Tensor,
     """Call `factor(jitter)` until every block succeeds, inflating the diagonals of those that fail."""
     leaders = job.pattern.blocks[:, 0]
     jitter = leaders.new_zeros(len(leaders), dtype=torch.float64)
-    weights = factor(jitter)
+    weights, is_inflated = factor(jitter), False
     while not job.may_fail and (has_failed := ~(weights[:, 0] > 0)[leaders]).any():
         if jitter.max() > MAX_JITTER / 2:
             raise NotPSDError("The kernel is not positive definite, or gives NaN. Check its parameters.")
         jitter = jitter.where(~has_failed, (100 * jitter).clamp_min(1e-12))
-        weights = factor(jitter)
-    if jitter.any():
+        weights, is_inflated = factor(jitter), True
+    if is_inflated:
         message = "Some conditioning sets are singular to rounding, so jitter was added to their variances."
         warnings.warn(message, NumericalWarning, stacklevel=1)
     return weights, jitter

@@ -33,9 +33,18 @@ def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
 
 
 def solve(pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
-    sequence = pattern.order.cpu().numpy()
+    """For small factors. A GPU makes the triangle dense, which spares it a trip to the host."""
+    if not weights.is_cpu:
+        order, masked = pattern.order.long(), _masked(pattern, weights)
+        dense = masked.new_zeros(len(order), len(order)).scatter_add_(1, pattern.indices.long(), masked)
+        lower = dense[order][:, order]
+        solved = torch.linalg.solve_triangular(
+            lower.mT if transposed else lower, columns[order].double(), upper=transposed
+        )
+        return torch.empty_like(columns).index_copy_(0, order, solved.to(columns))
+    sequence = pattern.order.numpy()
     matrix = to_scipy(pattern, weights, len(weights))[sequence][:, sequence]
-    ordered = columns.detach().cpu().double().numpy()[sequence]
+    ordered = columns.detach().double().numpy()[sequence]
     result = np.empty_like(ordered)
     result[sequence] = scipy.sparse.linalg.spsolve_triangular(
         matrix.T if transposed else matrix, ordered, lower=not transposed
