@@ -13,10 +13,11 @@ from gpytorch.kernels import Kernel
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 
-from gpyx.fic.statistics import row_statistics
+from gpyx.fic.statistics import DOUBLE, SINGLE, Products, row_statistics
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import cross_covariance, cross_kernel, row_chunks
 from gpyx.linalg.low_rank import TINY, Sums, jittered_cholesky
+from gpyx.linalg.single import MAX_ERROR, ROUNDING, prefers_single
 from gpyx.linalg.triangular import lower_inverse, lower_product
 from gpyx.parallel.ranks import Ranks
 
@@ -45,11 +46,15 @@ class Prior:
         self.batch_shape = np.broadcast_shapes(matrix.shape[:-2], scale.shape)
         self._factor, jitter = jittered_cholesky(matrix)
         self.whitener = lower_inverse(self._factor)
-        variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(self.rank, 1)
+        self._variance = variance = matrix.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True) / max(
+            self.rank, 1
+        )
         self._floor = NOISE_FLOOR * variance + TINY
         self._safe_noise = (JITTER_MARGIN * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
 
-    def statistics(self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None) -> Sums:
+    def statistics(
+        self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None, large: Products = DOUBLE
+    ) -> Sums:
         """Sum over rows `(*batch, n, d)` with noise `(*batch, n)` and targets `(*batch, n, k)`. O(n u^2).
 
         With `ranks`, each visits its own share of the rows.
@@ -78,7 +83,7 @@ class Prior:
         def add_up(x: Tensor, noise: Tensor, columns: Tensor, points: Tensor, factor: Tensor) -> Sums:
             cross = cross_kernel(self.kernel, points, x[..., rows, :])
             own = noise[..., rows], columns[..., rows, :]
-            return row_statistics(cross, factor, self.whitener, *own, self.approximation)
+            return row_statistics(cross, factor, self.whitener, *own, self.approximation, large)
 
         columns = columns.double() / self.scale.sqrt()[..., None, None]
         inputs = (x, noise.maximum(self._floor), columns, self.inducing_points, self._factor)
@@ -88,8 +93,22 @@ class Prior:
         self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None
     ) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
-        gram, logdet = self.statistics(x, noise, columns, ranks).inv_gram_logdet()
+        # Ranks may have different cards, but must take the same steps.
+        is_single = ranks is None and prefers_single(noise) and self._whitens_in_single(noise)
+        sums = self.statistics(x, noise, columns, ranks, SINGLE if is_single else DOUBLE)
+        weights = sums.weights()
+        if is_single and not weights.tolerate_single(x.shape[-2]):
+            sums = self.statistics(x, noise, columns)
+            weights = sums.weights()
+        gram, logdet = sums.inv_gram_logdet(weights)
         return gram, logdet + x.shape[-2] * self.scale.log()
+
+    @torch.no_grad()
+    def _whitens_in_single(self, noise: Tensor) -> bool:
+        """inv(L) magnifies the rounding of k(Z, x). That shows in w, which counts beside the noise."""
+        magnification = torch.linalg.matrix_norm(self.whitener).unsqueeze(-1) * self._variance.sqrt()
+        signal_to_noise = self._variance * self.scale.unsqueeze(-1) / noise
+        return bool((ROUNDING * magnification * (1 + signal_to_noise) < MAX_ERROR).all())
 
     def cross(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """k(Z, x), `(*batch, u, t)`, and k(x, x), `(*batch, t)`, without the scale."""

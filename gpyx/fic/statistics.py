@@ -5,9 +5,9 @@ w = k(x, x) - v'v, and the independent variance d = noise + w under FIC, or d = 
 The forward pass takes one matrix product of n u^2 multiplications, the backward pass up to two and a half.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from gpyx.guards.adjoints import first_order
 from gpyx.kernels.cross import Block, CrossKernel, Totals
 from gpyx.linalg.low_rank import Sums
+from gpyx.linalg.single import single_product
 from gpyx.linalg.triangular import add_symmetric_product, full_product, lower_product, mirrored, upper_product
 from gpyx.parallel.ranks import current_ranks
 
@@ -23,8 +24,32 @@ MAX_KEPT_FEATURES = 3 * 2**23
 """The entries of v, over all ranks, that the backward pass need not compute again: 192 MiB."""
 
 
+class Products(NamedTuple):
+    """The large products, as in `triangular`."""
+
+    full: Callable[[Tensor, Tensor], Tensor]
+    lower: Callable[[Tensor, Tensor], Tensor]
+    upper: Callable[[Tensor, Tensor], Tensor]
+    add_symmetric: Callable[[Tensor, Tensor, Tensor], object]
+
+
+DOUBLE = Products(full_product, lower_product, upper_product, add_symmetric_product)
+SINGLE = Products(
+    single_product,
+    single_product,
+    single_product,
+    lambda total, left, right: total.add_(single_product(left, right.mT)),
+)
+
+
 def row_statistics(
-    cross: CrossKernel, factor: Tensor, whitener: Tensor, noise: Tensor, columns: Tensor, approximation: str
+    cross: CrossKernel,
+    factor: Tensor,
+    whitener: Tensor,
+    noise: Tensor,
+    columns: Tensor,
+    approximation: str,
+    large: Products,
 ) -> Sums:
     """Sum over the rows of `cross`. All tensors are float64, and batch shapes broadcast.
 
@@ -37,16 +62,19 @@ def row_statistics(
         noise: `(*batch, n)`, positive.
         columns: The targets, `(*batch, n, k)`. Their own batch axes cost O(n u k) each, not O(n u^2).
         approximation: `"fic"`, `"sr"` or `"variational"`.
+        large: `DOUBLE` or `SINGLE`.
     """
     noise = noise.expand(*np.broadcast_shapes(noise.shape[:-1], cross.shape[:-2]), -1)
     columns = columns.expand(*np.broadcast_shapes(noise.shape[:-1], columns.shape[:-2]), -1, -1)
     tensors = (factor, noise, columns, *cross.inputs)
-    return Sums(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, *tensors))
+    return Sums(*_RowStatistics.apply(cross, whitener.detach().contiguous(), approximation, large, *tensors))
 
 
-def _rows(block: Block, whitener: Tensor, noise: Tensor, approximation: str) -> tuple[Tensor, Tensor, Tensor]:
+def _rows(
+    block: Block, whitener: Tensor, noise: Tensor, approximation: str, large: Products
+) -> tuple[Tensor, Tensor, Tensor]:
     """v, `(*batch, u, c)`, and w and 1 / d, `(*batch, c)`. The block's values are used up."""
-    features = lower_product(whitener, block.values)
+    features = large.lower(whitener, block.values)
     explained = torch.mul(features, features, out=block.values).sum(-2)
     unexplained = (block.diagonal - explained).clamp_min_(0)
     return features, unexplained, (noise + unexplained if approximation == "fic" else noise).reciprocal()
@@ -63,6 +91,7 @@ class _RowStatistics(torch.autograd.Function):
         cross: CrossKernel,
         whitener: Tensor,
         approximation: str,
+        large: Products,
         factor: Tensor,
         noise: Tensor,
         columns: Tensor,
@@ -78,11 +107,11 @@ class _RowStatistics(torch.autograd.Function):
             mixed, targets = (columns.new_zeros(*columns.shape[:-2], size, k) for size in (u, k))
             for chunk in chunks:
                 v, unexplained, precision = rows = _rows(
-                    cross.block(chunk), whitener, noise[..., chunk], approximation
+                    cross.block(chunk), whitener, noise[..., chunk], approximation, large
                 )
                 if chunk.stop <= num_kept:
                     ctx.kept[chunk.start] = rows
-                add_symmetric_product(lower, v * precision.unsqueeze(-2), v)
+                large.add_symmetric(lower, v * precision.unsqueeze(-2), v)
                 weighted = columns[..., chunk, :] * precision.unsqueeze(-1)
                 mixed += (
                     v @ weighted if weighted.dim() == 2 else torch.einsum("...uc,...ck->...uk", v, weighted)
@@ -95,7 +124,7 @@ class _RowStatistics(torch.autograd.Function):
 
         lower, mixed, targets, penalty = map(_total, zip(*cross.map_chunks(add_up), strict=True))
         features = mirrored(lower)
-        ctx.cross, ctx.approximation = cross, approximation
+        ctx.cross, ctx.approximation, ctx.large = cross, approximation, large
         ctx.save_for_backward(whitener, noise, columns, features, mixed)
         return features, mixed, targets, penalty
 
@@ -105,7 +134,7 @@ class _RowStatistics(torch.autograd.Function):
         ctx: Any, by_features: Tensor, by_mixed: Tensor, by_targets: Tensor, by_penalty: Tensor
     ) -> tuple[Tensor | None, ...]:
         whitener, noise, columns, features, mixed = ctx.saved_tensors
-        cross, approximation = ctx.cross, ctx.approximation
+        cross, approximation, large = ctx.cross, ctx.approximation, ctx.large
         by_features, by_targets = (by_features + by_features.mT).contiguous(), by_targets + by_targets.mT
         by_penalty = by_penalty.unsqueeze(-1)
         by_noise, by_columns = noise.new_empty(noise.shape), columns.new_empty(columns.shape)
@@ -117,11 +146,13 @@ class _RowStatistics(torch.autograd.Function):
             for chunk in chunks:
                 block = cross.block(chunk, differentiable=True)
                 kept = ctx.kept.pop(chunk.start, None)
-                v, unexplained, precision = kept or _rows(block, whitener, noise[..., chunk], approximation)
+                v, unexplained, precision = kept or _rows(
+                    block, whitener, noise[..., chunk], approximation, large
+                )
                 y = columns[..., chunk, :]
 
                 # The derivatives by v and by y, but for a factor 1 / d that is applied below.
-                by_v = full_product(by_features, v)
+                by_v = large.full(by_features, v)
                 if by_v.dim() == y.dim() == 2:
                     by_v.addmm_(by_mixed, y.mT)
                 else:
@@ -142,9 +173,9 @@ class _RowStatistics(torch.autograd.Function):
                     by_unexplained = by_variance if approximation == "fic" else by_penalty * precision
                     by_unexplained = by_unexplained.sum_to_size(unexplained.shape)
                     weighted = torch.mul(v, by_unexplained.unsqueeze(-2), out=block.values)
-                    add_symmetric_product(lower, weighted, v)
+                    large.add_symmetric(lower, weighted, v)
                     by_v.sub_(weighted, alpha=2)
-                block.pull_back(upper_product(transposed, by_v), by_unexplained, totals)
+                block.pull_back(large.upper(transposed, by_v), by_unexplained, totals)
             return lower
 
         shares, totals = cross.map_chunks_backward(pull_back)
@@ -152,4 +183,4 @@ class _RowStatistics(torch.autograd.Function):
         outer = full_product(by_features, features).sum_to_size(lower.shape) - 2 * mirrored(lower)
         outer += (by_mixed @ mixed.mT).sum_to_size(lower.shape)
         by_factor = upper_product(transposed, outer).neg_().tril_().sum_to_size(whitener.shape)
-        return None, None, None, by_factor, by_noise, by_columns, *totals
+        return None, None, None, None, by_factor, by_noise, by_columns, *totals

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gpyx.guards.adjoints import first_order
 from gpyx.guards.checks import NumericalError
+from gpyx.linalg.single import MAX_ERROR, ROUNDING, prefers_single, single_product
 from gpyx.linalg.triangular import identity_like, inverse_by_halves, lower_inverse, square_by_halves
 
 EPSILON = torch.finfo(torch.float64).eps
@@ -28,6 +29,9 @@ MAX_SIGNAL_TO_NOISE = 1e6
 
 MAX_PRECISION = 1e10
 """Beside a larger entry of V' inv(S) V, rounding would leave too few digits of the prior's identity."""
+
+MAX_SINGLE_DISTORTION = 1e-2
+"""The share by which float32 products may change the weights' covariance, and with it the gradient."""
 
 ROUNDING_PIVOT = 32  # in epsilons of its diagonal entry; a smaller pivot is noise, whatever its sign
 FIRST_JITTER = 512  # in epsilons; it grows tenfold from there
@@ -91,6 +95,18 @@ class Weights:
         """inv(M), as a new tensor."""
         return square_by_halves(self.inverse_factor)
 
+    @torch.no_grad()
+    def tolerate_single(self, num_rows: int) -> bool:
+        """Whether M may come from products in float32, which change each M_ij by a share of sqrt(M_ii M_jj).
+
+        That moves log|M| in proportion to the variances, and y' inv(C) y to the squared means.
+        """
+        own = Weights(self.factor, self.mixed)
+        errors = ROUNDING * _squared_lengths(self.factor)
+        in_logdet = (errors * _squared_lengths(own.inverse_factor.mT)).sum(-1)
+        in_squares = (errors.unsqueeze(-1) * own.mean.square()).sum(-2) / num_rows
+        return bool((in_logdet < MAX_SINGLE_DISTORTION).all() & (in_squares < MAX_ERROR).all())
+
 
 class Sums(NamedTuple):
     """All that the weights and the likelihood need of the rows. Those of independent sets of rows add up."""
@@ -123,17 +139,20 @@ class Sums(NamedTuple):
 class LowRankPlus:
     """V V' + S, which is a `Structure` itself. Cost: that of whitening u columns, and O(n u^2) a call.
 
+    Args:
+        is_single: Whether `inv_gram_logdet` should try float32 for its large products.
+
     Attributes:
         whitened: V, whitened by S.
     """
 
-    def __init__(self, factor: Tensor, structure: Structure) -> None:
-        self.structure = structure
+    def __init__(self, factor: Tensor, structure: Structure, *, is_single: bool = False) -> None:
+        self.structure, self.is_single = structure, is_single
         self.whitened, _ = structure.whiten(factor)
 
     def weights(self, columns: Tensor) -> Weights:
         """The posterior given targets `(*batch, n, k)`, under a standard normal prior."""
-        return _ridge(self.whitened, self.structure.whiten(columns)[0])[0]
+        return _ridge(self.whitened, self.structure.whiten(columns)[0])
 
     def sums(self, columns: Tensor) -> Sums:
         """For targets `(*batch, n, k)`."""
@@ -143,22 +162,26 @@ class LowRankPlus:
     def whiten(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """The whitened residuals, above u more rows that hold the weights' mean; and log|C|."""
         targets, logdet = self.structure.whiten(columns)
-        weights, residuals = _ridge(self.whitened, targets)
+        weights = _ridge(self.whitened, targets)
+        residuals = targets - self.whitened @ weights.mean
         return torch.cat([residuals, weights.mean], -2), logdet + weights.logdet
 
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns`, `(*batch, k, k)`, and log|C|, with a quicker gradient than `whiten`."""
         targets, logdet = self.structure.whiten(columns)
         is_noisy = (_squared_lengths(self.whitened) < MAX_SIGNAL_TO_NOISE).all()
-        gram, added, *_ = (_GramLogdet.apply if is_noisy else _gram_logdet)(self.whitened, targets)
+        if is_noisy:
+            gram, added = _GramLogdet.apply(self.whitened, targets, self.is_single)
+        else:
+            gram, added, _ = _gram_logdet(self.whitened, targets, _ridge(self.whitened, targets))
         return gram, logdet + added
 
 
 def plus_diagonal(factor: Tensor, diagonal: Tensor) -> LowRankPlus:
     """V V' + diag(D) in float64, with the zeros of D raised to the rounding error of the sum."""
-    factor = factor.double()
+    is_single, factor = prefers_single(factor), factor.double()
     floor = EPSILON * _squared_lengths(factor) + torch.finfo(torch.float64).tiny
-    return LowRankPlus(factor, Diagonal(diagonal.double().maximum(floor)))
+    return LowRankPlus(factor, Diagonal(diagonal.double().maximum(floor)), is_single=is_single)
 
 
 def jittered_cholesky(matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -195,44 +218,56 @@ def precision_factor_by_qr(whitened: Tensor) -> Tensor:
     return lower * lower.diagonal(dim1=-2, dim2=-1).sign().unsqueeze(-2)
 
 
-def _ridge(whitened: Tensor, targets: Tensor) -> tuple[Weights, Tensor]:
-    """The weights, whose mean w minimises |targets - whitened w|^2 + |w|^2, and the residuals."""
+def _ridge(whitened: Tensor, targets: Tensor) -> Weights:
+    """The weights, whose mean w minimises |targets - whitened w|^2 + |w|^2."""
     precision = whitened.mT @ whitened + identity_like(whitened)
     loses_prior = (precision.diagonal(dim1=-2, dim2=-1) > MAX_PRECISION).any()
     factor = precision_factor_by_qr(whitened) if loses_prior else torch.linalg.cholesky(precision)
+    return Weights(factor, whitened.mT @ targets)
+
+
+def _single_ridge(whitened: Tensor, targets: Tensor) -> Weights | None:
+    """`_ridge` from a product in float32, if that is accurate enough."""
+    factor, failures = torch.linalg.cholesky_ex(
+        single_product(whitened.mT, whitened) + identity_like(whitened)
+    )
     weights = Weights(factor, whitened.mT @ targets)
-    return weights, targets - whitened @ weights.mean
+    return weights if not failures.any() and weights.tolerate_single(targets.shape[-2]) else None
 
 
-def _gram_logdet(whitened: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-    """The two results for S = I, and then what their adjoint needs."""
-    weights, residuals = _ridge(whitened, targets)
+def _gram_logdet(whitened: Tensor, targets: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Tensor]:
+    """The two results for S = I, and the residuals."""
+    residuals = targets - whitened @ weights.mean
     # A sum of squares, where Woodbury's formula subtracts two large numbers.
     gram = residuals.mT @ residuals + weights.mean.mT @ weights.mean
-    return gram, weights.logdet, weights.factor, weights.mean, residuals
+    return gram, weights.logdet, residuals
 
 
 class _GramLogdet(torch.autograd.Function):
     """Autograd would make many arrays of the factor's size, and spend most of its time on them."""
 
     @staticmethod
-    def forward(ctx: Any, whitened: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        gram, logdet, *saved = _gram_logdet(whitened, targets)
-        ctx.save_for_backward(whitened, *saved)
+    def forward(ctx: Any, whitened: Tensor, targets: Tensor, is_single: bool) -> tuple[Tensor, Tensor]:
+        single = _single_ridge(whitened, targets) if is_single else None
+        weights, ctx.product = single or _ridge(whitened, targets), single_product if single else torch.matmul
+        gram, logdet, residuals = _gram_logdet(whitened, targets, weights)
+        ctx.save_for_backward(whitened, weights.factor, weights.mean, residuals)
         return gram, logdet
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, None]:
         whitened, factor, mean, residuals = ctx.saved_tensors
         by_targets, inverse = residuals @ (by_gram + by_gram.mT), lower_inverse(factor)
         # Kernels store a factor transposed, so its gradient is built in that layout, which spares a copy.
-        by_whitened = (2 * by_logdet[..., None, None] * inverse.mT) @ (inverse @ whitened.mT)
+        by_whitened = ctx.product(
+            2 * by_logdet[..., None, None] * inverse.mT, ctx.product(inverse, whitened.mT)
+        )
         if by_targets.dim() == 2:
             by_whitened.addmm_(mean, by_targets.mT, alpha=-1)
         else:
             by_whitened -= (mean @ by_targets.mT).sum_to_size(by_whitened.shape)
-        return by_whitened.mT, by_targets
+        return by_whitened.mT, by_targets, None
 
 
 def _squared_lengths(factor: Tensor) -> Tensor:
