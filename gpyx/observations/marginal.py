@@ -103,17 +103,15 @@ class LatentMarginal:
 
     def _solve_member(self, number: int, problem: working.Problem, is_training: bool) -> working.Working:
         """From where the last evaluation of these targets ended, if there was one."""
-        is_rough = is_training and problem.is_variational
-        tolerance = working.TRAINING_TOLERANCE if is_rough else working.EXACT_TOLERANCE
         last_y, start = self._likelihood.last_moments.get(number, (problem.y[:0], None))
         start = start.to(problem.y) if torch.equal(last_y.to(problem.y), problem.y) else None
         try:
-            result = working.solve(problem, start, tolerance)
+            result = working.solve(problem, start, is_training=is_training)
         except NotPSDError:
             # A line search may have left the start at absurd parameters.
             if start is None:
                 raise
-            result = working.solve(problem, None, tolerance)
+            result = working.solve(problem, None, is_training=is_training)
         self._likelihood.last_moments[number] = (problem.y, result.moments.detach())
         return result
 

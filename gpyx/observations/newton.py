@@ -40,7 +40,7 @@ class _Progress:
     """Tells from the sizes of the steps when to stop, and raises if that time does not come."""
 
     def __init__(self, tolerance: float) -> None:
-        self._tolerance, self._smallest, self._since_smallest, self._count = tolerance, inf, 0, 0
+        self.tolerance, self._smallest, self._since_smallest, self._count = tolerance, inf, 0, 0
 
     def is_done(self, size: float) -> bool:
         self._count += 1
@@ -50,7 +50,7 @@ class _Progress:
             )
         self._since_smallest = 0 if size < self._smallest else self._since_smallest + 1
         self._smallest = min(self._smallest, size)
-        return size < self._tolerance or (size < STALL_SIZE and self._since_smallest >= STALL_STEPS)
+        return size < self.tolerance or (size < STALL_SIZE and self._since_smallest >= STALL_STEPS)
 
 
 def iterate(
@@ -75,7 +75,11 @@ def iterate(
 
 
 def settle(
-    propose: Callable[[Tensor], tuple[Tensor, Tensor]], point: Tensor, tolerance: float, max_move: float = inf
+    propose: Callable[[Tensor], tuple[Tensor, Tensor]],
+    point: Tensor,
+    tolerance: float,
+    max_move: float = inf,
+    share: float = inf,
 ) -> Tensor:
     """Follow steps to where they vanish, with no objective to climb, by Anderson's acceleration.
 
@@ -83,12 +87,15 @@ def settle(
         propose: Returns the full step from a point, and the factors that make its entries comparable.
         tolerance: Of the length of a step times those factors.
         max_move: The most that an entry changes at a time.
+        share: The last step is also at most this share of the first, unless it is below `TOLERANCE`.
     """
     progress, length, last_size = _Progress(tolerance), 1.0, inf
     history, last_step = deque[Tensor](maxlen=MEMORY + 1), torch.zeros_like(point)
     while True:
         step, factors = propose(point)
         size = float((factors * step).norm())
+        if last_size == inf:
+            progress.tolerance = max(min(tolerance, share * size), TOLERANCE)
         if progress.is_done(size):
             return point + length * step
         is_far = step.abs().max() > max_move

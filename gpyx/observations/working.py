@@ -16,7 +16,7 @@ from torch import Tensor
 from gpyx.bridge.means import orthonormalizer
 from gpyx.linalg.low_rank import TINY, Sums
 from gpyx.observations.families import Observable
-from gpyx.observations.newton import settle
+from gpyx.observations.newton import TOLERANCE, settle
 from gpyx.observations.smoothers import Prior
 
 # The next three are in the family's `unit`.
@@ -31,10 +31,15 @@ MAX_MOVE = 2.0
 MIN_WEIGHT = 1e-8
 """A row that is all but certain would otherwise get an infinite noise."""
 
-EXACT_TOLERANCE, TRAINING_TOLERANCE = 1e-7, 3e-3
-"""The length of the last step, in standard deviations of the sites. The bound is off by about its square."""
+TRAINING_TOLERANCE, FINAL_TOLERANCE = 0.05, 1e-5
+"""The length of the last step, in standard deviations of the sites. The bound is off by less than its square.
+Laplace's approximation is not stationary at the mode, which is therefore found to rounding."""
 
-ADJOINT_SLACK = 10.0
+LEAST_PROGRESS = 0.03
+"""A first step that is short already must shrink to this share, or a small change of the parameters would have
+no effect, and differences of the gradient no meaning."""
+
+ADJOINT_SLACK = 6.0
 """The gradient's share from the movement of the fixed point may be this many times less exact."""
 
 
@@ -63,8 +68,11 @@ class Working(NamedTuple):
     log_likelihood: Tensor  # the bound or Laplace's approximation, if the moments are the fixed point
 
 
-def solve(problem: Problem, start: Tensor | None = None, tolerance: float = EXACT_TOLERANCE) -> Working:
+def solve(problem: Problem, start: Tensor | None = None, *, is_training: bool = False) -> Working:
     """Iterate from the moments `start`. The log-likelihood's gradient includes the fixed point's movement."""
+    tolerance = (
+        (TRAINING_TOLERANCE if is_training else FINAL_TOLERANCE) if problem.is_variational else TOLERANCE
+    )
     if start is None:
         mean, sd = problem.family.first_guess(problem.y)
         start = torch.stack([mean, sd * problem.is_variational]).detach()
@@ -76,7 +84,7 @@ def solve(problem: Problem, start: Tensor | None = None, tolerance: float = EXAC
         working = working_model(problem, moments)
         return working.moments - moments, working.weights.sqrt()
 
-    moments = settle(step_from, start, tolerance, MAX_MOVE * problem.family.unit(problem.y))
+    moments = settle(step_from, start, tolerance, MAX_MOVE * problem.family.unit(problem.y), LEAST_PROGRESS)
     working = working_model(problem, moments.requires_grad_(torch.is_grad_enabled()))
     value = working.log_likelihood
     if value.requires_grad:
