@@ -89,7 +89,7 @@ class ConjugateGP(ReadyModel):
         self.prior_scale = _positive(variance if prior_scale is None else prior_scale, "prior_scale").item()
         # The closed form has no use for it, but `sample_posterior` has.
         prior = GammaPrior(*data.x.new_tensor([self.prior_shape, self.prior_scale]))
-        scaled.register_prior("precision_prior", prior, _precision)
+        scaled.register_prior("precision_prior", prior, inverse_outputscale)
         if lengthscale is None:
             lengthscale = np.multiply.outer(DEFAULT_LENGTHSCALES, kernel.lengthscale[0].tolist())
         lengthscales = _positive(lengthscale, "lengthscale")
@@ -151,7 +151,7 @@ class ConjugateGP(ReadyModel):
         }
 
 
-def _precision(kernel: ScaleKernel) -> Tensor:
+def inverse_outputscale(kernel: ScaleKernel) -> Tensor:
     return 1 / kernel.outputscale
 
 

@@ -52,6 +52,11 @@ def _are_known(labels: list[Any]) -> np.ndarray:
     )
 
 
+def plain_labels(labels: list[Any]) -> list[Any]:
+    """With None for each one that is missing."""
+    return [label if is_known else None for label, is_known in zip(labels, _are_known(labels), strict=True)]
+
+
 def as_floats(values: Any, name: str) -> Tensor:
     """Convert numbers of any shape to float64, or keep them in float32."""
     floats, schema = read_table(values, name)

@@ -1,0 +1,1 @@
+"""One file for a whole model: its configuration, its parameters and its data."""
