@@ -1,9 +1,10 @@
 """What the ready-made models share: they join a trend, a gpyx kernel, an observation model and a recipe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,14 +22,22 @@ from gpyx.bridge.strategy import PredictionStrategy, Trend
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.data import TrainingData, new_inputs
 from gpyx.fitting.fit import find_standard_errors
-from gpyx.fitting.starting_values import start_kernel
+from gpyx.fitting.starting_values import start_kernel, start_parameter
+from gpyx.groups.intercepts import RandomIntercepts, prior_covariance
+from gpyx.groups.kernel import GroupedKernel
 from gpyx.kernels.tree import select_active_dims
 from gpyx.models.arguments import Arguments
 from gpyx.models.memo import Memo
-from gpyx.models.summary import Estimate, Summary, estimates, hyperparameter_estimates
+from gpyx.models.summary import Estimate, Summary, effect_estimates, estimates, hyperparameter_estimates
 from gpyx.observations.model import ObservationModel
 from gpyx.results.prediction import Prediction
 from gpyx.results.response import observed
+
+GROUP_SHARE = 0.1
+"""Of the variance about the trend, with which each column of groups starts."""
+
+PRIOR_JITTER = 1e-6
+"""Relative to the prior variance. An approximation is one of noisy values, so a draw needs some noise."""
 
 
 def default_kernel(num_columns: int, nu: float, active_dims: Any = None) -> Kernel:
@@ -64,6 +73,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         super().__init__(data.x, data.y, observations.likelihood)
         self.schema, self._observations, self._predictor = data.schema, observations, Memo()
         self.mean_module, self.covar_module = mean_module, covar_module
+        self.groups = RandomIntercepts(data.schema.groups) if data.schema.groups else None
         self.to(data.x)
         self.set_starting_values(overwrite=False)
 
@@ -94,8 +104,13 @@ class ReadyModel(PredictionMixin, ExactGP):
         """The columns, if `x` was a data frame."""
         return self.schema.names
 
+    @property
+    def prior_kernel(self) -> ApproximationKernel:
+        """`covar_module`, plus the random intercepts of any groups."""
+        return self.covar_module if self.groups is None else GroupedKernel(self.covar_module, self.groups)
+
     def forward(self, x: Tensor) -> MultivariateNormal:
-        return MultivariateNormal(self.mean_module(x), self.covar_module(x))
+        return MultivariateNormal(self.mean_module(x), self.prior_kernel(x))
 
     def predict(self, x: Any, *, noise: Any = True, joint: bool = True, **per_row: Any) -> Prediction:
         """Predict at the rows of `x`, with the uncertainty of `beta`. Puts the model in eval mode.
@@ -109,19 +124,48 @@ class ReadyModel(PredictionMixin, ExactGP):
             **per_row: For counts, `exposure`: a number or `(t,)`. A model fitted with exposures needs it.
                 For binomial data, `trials` likewise; with 1, the mean is the probability of a success.
         """
+        return self._distribution(x, partial(self._predict_latent, joint=joint), noise, per_row)
+
+    def prior(self, x: Any, *, noise: Any = False, **per_row: Any) -> Prediction:
+        """What the model expects at `x` from its trend and its parameters alone. `sample` simulates from it.
+
+        The arguments are those of `predict`, except that the latent function is the default.
+        """
+        return self._distribution(x, self._prior_latent, noise, per_row)
+
+    def _distribution(
+        self,
+        x: Any,
+        latent_at: Callable[[Tensor], tuple[Tensor, list[Any]]],
+        noise: Any,
+        per_row: dict[str, Any],
+    ) -> Prediction:
         x = new_inputs(x, self.train_inputs[0], self.schema)
         offsets, added_noise = self.observations.new_rows(x, noise, **per_row)
         self.eval()
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
-            mean, parts = self._predict_latent(x, joint) if len(x) else (offsets, [])
+            mean, parts = latent_at(x) if len(x) else (offsets, [])
             mean = (mean + offsets).expand(*self.observations.batch_shape, -1)
             latent = Prediction(mean, [*parts, DiagLinearOperator(added_noise.expand_as(mean))])
         family = self.observations.family_of_new_rows(x, **per_row) if noise is not False else None
         return observed(latent, family) if family is not None and noise else latent
 
+    def _prior_latent(self, x: Tensor) -> tuple[Tensor, list[Any]]:
+        if self.observations.family is None and not self.observations.is_gaussian:
+            raise ValueError("An RVM classifier has no Gaussian process to draw from.")
+        # This solves for the trend. The copy then leaves the training rows their plan.
+        self._trend_strategy()
+        prior = deepcopy(self.covar_module)(x)
+        jitter = PRIOR_JITTER * prior.diagonal().detach()
+        parts = [prior.add_diagonal(jitter.expand(*self.observations.batch_shape, -1))]
+        if self.groups is not None:
+            labels = x[:, self.groups.columns].expand(*self.observations.batch_shape, -1, -1)
+            parts.append(prior_covariance(labels, self.groups.variance))
+        return self.mean_module(x), parts
+
     def _predict_latent(self, x: Tensor, joint: bool) -> tuple[Tensor, list[Any]]:
         """The mean, and operators that sum to the covariance."""
-        features = select_active_dims(self.covar_module, x)
+        features = x if self.groups else select_active_dims(self.covar_module, x)
         functions = self.observations.batch_shape
         if joint and not functions:
             means, covariance = self._trend_strategy().predict(features)
@@ -150,6 +194,14 @@ class ReadyModel(PredictionMixin, ExactGP):
         result.title = f"{type(self).__name__} on {len(self.train_targets):,} rows ({options})"
         return result
 
+    @torch.no_grad()
+    def group_effects(self) -> dict[Any, dict[Any, Estimate]]:
+        """By column and level, the posterior mean and standard deviation of each random intercept."""
+        if self.groups is None:
+            raise ValueError("The model has no random intercepts. Build it with groups=.")
+        posterior = self.eval()._trend_strategy()._posterior_for(self.train_inputs[0][:1])
+        return effect_estimates(posterior, self.mean_module.coefficient_covariance, self.schema, self.classes)
+
     def _standard_errors(self) -> dict[str, Tensor]:
         return find_standard_errors(self)
 
@@ -170,6 +222,8 @@ class ReadyModel(PredictionMixin, ExactGP):
         variance = observations.start(x, self.train_targets, self.trend_columns(), overwrite=overwrite)
         kernel, features = self.covar_module.base_kernel, select_active_dims(self.covar_module, x)
         start_kernel(kernel, features, observations.signal_share * variance, overwrite=overwrite)
+        if self.groups is not None:
+            start_parameter(self.groups, "variance", GROUP_SHARE * variance, overwrite=overwrite)
 
     def trend_columns(self) -> Tensor:
         """At the training rows, taken about one of them, since the trend may have no origin yet."""
@@ -201,7 +255,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         """Build the one that `model(x)` and `get_fantasy_model` use."""
         x = list(self.train_inputs)
         arguments = (x, self._get_train_prior_distribution(x), self.train_targets, self.likelihood)
-        self.prediction_strategy = strategy = self.covar_module.prediction_strategy(*arguments)
+        self.prediction_strategy = strategy = self.prior_kernel.prediction_strategy(*arguments)
         return strategy
 
     def _state(self) -> list[Tensor | str]:

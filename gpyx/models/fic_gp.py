@@ -31,6 +31,7 @@ class FICGP(ReadyModel):
         kernel: The base kernel. By default Matérn 5/2 with one lengthscale a column.
         basis: As for `BasisMean`.
         covariates: As for `VecchiaGP`.
+        groups: Likewise.
         num_inducing: The most inducing points that a rule chooses.
         active_set: A rule of `select_active_set`, indices of rows of `x`, or points `(u, d)`. The model
             holds k-means points until `fit` applies a greedy rule. `"auto"` keeps those
@@ -54,6 +55,7 @@ class FICGP(ReadyModel):
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
         covariates: Any = None,
+        groups: Any = None,
         num_inducing: int = 500,
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
@@ -67,7 +69,7 @@ class FICGP(ReadyModel):
         tolerance: float = 1e-9,
         seed: int = 0,
     ) -> None:
-        x = read_inputs(x, covariates)
+        x = read_inputs(x, covariates, groups)
         data, observations = read_observations(
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
         )
@@ -76,6 +78,8 @@ class FICGP(ReadyModel):
         covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation, active_dims=dims)
         mean = BasisMean(basis, d, schema=data.schema)
         super().__init__(data, observations, mean, covar_module)
+        if data.schema.groups and observations.is_gaussian and approximation == "variational":
+            raise ValueError('The variational bound takes no groups. Pass approximation="fic".')
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {

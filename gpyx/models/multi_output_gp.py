@@ -118,6 +118,11 @@ class MultiOutputGP(ReadyModel):
         prediction = super().predict(rows, noise=noise, joint=joint, **per_row)
         return MultiOutputPrediction(prediction, q) if output is None else prediction
 
+    def prior(self, x: Any, *, noise: Any = False, **per_row: Any) -> Prediction:
+        """As for `VecchiaGP`, of all the outputs: `(t, q)`."""
+        x, q = new_inputs(x, self.train_inputs[0][:, :-1], self.schema), self.num_outputs
+        return MultiOutputPrediction(super().prior(_with_all_outputs(x, q), noise=noise, **per_row), q)
+
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         outputs = self.train_inputs[0][:, -1].long()
         share = int(outputs.bincount().min()) / len(outputs)

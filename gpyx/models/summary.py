@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import product
 from math import erfc, isnan, nan, sqrt
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.nn import Module
 
+from gpyx.data import Schema
 from gpyx.fitting.parameters import constrained_value
+from gpyx.groups.posterior import GroupedPosterior
 from gpyx.kernels.tree import Node, select_active_dims
 from gpyx.results.prediction import tail_probability
 from gpyx.rvm.prior import ARDPrior
@@ -78,8 +81,27 @@ def estimates(
     }
 
 
+def effect_estimates(
+    posterior: GroupedPosterior, trend_covariance: Tensor, schema: Schema, classes: np.ndarray | None
+) -> dict[Any, dict[Any, Estimate]]:
+    """Of random intercepts, from a posterior whose targets are the residuals and then the trend's columns."""
+    means, by_trend = posterior.effects.means.tensor_split([1], -1)
+    variances = posterior.effects.variances + (by_trend @ trend_covariance.double() * by_trend).sum(-1)
+    table, result = torch.stack([means[..., 0], variances.sqrt()], -1), {}
+    parts = table.split([len(values) for values in posterior.levels.values], -2)
+    for column, values, part in zip(schema.groups, posterior.levels.values, parts, strict=True):
+        known = schema.levels.get(column)
+        levels = [int(value) if value.is_integer() else value for value in values.tolist()]
+        levels = levels if known is None else [known[int(code)] for code in levels]
+        # Each of several classes has its own.
+        keys = levels if part.dim() == 2 or classes is None else product(classes.tolist(), levels)
+        rows = map(Estimate._make, part.reshape(-1, 2).tolist())
+        result[schema.names[column] if schema.names else column] = dict(zip(keys, rows, strict=True))
+    return result
+
+
 def hyperparameter_estimates(
-    model: Module, errors: dict[str, Tensor], columns: Sequence[object] | None
+    model: ExactGP, errors: dict[str, Tensor], columns: Sequence[object] | None
 ) -> dict[str, Estimate]:
     """Those of the kernel and the likelihood, under the shortest names that tell them apart."""
     values = dict(
@@ -89,11 +111,14 @@ def hyperparameter_estimates(
     )
     short = {path: ".".join(part for part in path.split(".") if part not in _WRAPPERS) for path in values}
     uses, result = Counter(short.values()), dict[str, Estimate]()
-    seen = {} if columns is None else _columns_seen(model, columns)
+    seen = {} if columns is None else _columns_seen(model, columns) | {model.groups: list(columns)}
     for path, value in values.items():
         owner, _, attribute = path.rpartition(".")
         name = short[path] if uses[short[path]] == 1 else path
-        labels = seen.get(model.get_submodule(owner)) if attribute == "lengthscale" else None
+        module: Any = model.get_submodule(owner)
+        labels = seen.get(module) if attribute == "lengthscale" else None
+        if module in seen and hasattr(module, "entry_names"):
+            labels = module.entry_names(seen[module])
         result |= estimates(name, value, errors.get(path), labels)
     return result
 

@@ -15,6 +15,7 @@ from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import ReadyModel, default_kernel
 from gpyx.models.varying_noise import with_varying_noise
 from gpyx.observations.linked import read_observations
+from gpyx.vecchia import precision  # noqa: F401 (it registers the kernel's own)
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.recipe import fit_ready_model, patch_rows
 
@@ -31,6 +32,8 @@ class VecchiaGP(ReadyModel):
         basis: The trend, as for `BasisMean`.
         covariates: Names or positions of columns of `x` that enter the trend only; text and categories as
             contrasts with their first level. The kernel, `basis` and `active_dims` see the other columns.
+        groups: Likewise, columns whose every value gets a random intercept. `groups.variance` and
+            `group_effects()` give the estimates, and a new level gets the prior.
         likelihood: `"gaussian"`, or a family of `VariationalLikelihood`. The trend and the kernel are then on
             the scale of its link.
         noise: None to learn the noise variance; a number, or one for each row, to fix it; `"varying"` to
@@ -49,6 +52,7 @@ class VecchiaGP(ReadyModel):
         *,
         basis: str | Callable[[Tensor], Tensor] = "constant",
         covariates: Any = None,
+        groups: Any = None,
         likelihood: str = "gaussian",
         noise: Any = None,
         exposure: Any = None,
@@ -56,12 +60,14 @@ class VecchiaGP(ReadyModel):
         inference: str = "variational",
         **options: Any,
     ) -> None:
-        x = read_inputs(x, covariates)
+        x = read_inputs(x, covariates, groups)
         data, observations = read_observations(
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
         )
         options["active_dims"] = data.schema.active_dims(options.get("active_dims"))
         covar_module = vecchia_kernel(data, kernel, options, is_gaussian=observations.is_gaussian)
+        if data.schema.groups and observations.is_gaussian and covar_module.variant != "response":
+            raise ValueError("Gaussian data with groups need the default variant. Leave variant out.")
         super().__init__(
             data, observations, BasisMean(basis, data.x.shape[-1], schema=data.schema), covar_module
         )

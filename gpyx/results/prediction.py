@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from linear_operator import LinearOperator
+from linear_operator.operators import DiagLinearOperator, PsdSumLinearOperator
 from torch import Tensor
 
 from gpyx.data import as_floats
@@ -16,6 +17,10 @@ from gpyx.guards.checks import require_small
 from gpyx.observations.families import Bernoulli, Family
 
 _CRPS_DRAWS = 200
+
+
+class VariancesOnly(DiagLinearOperator):
+    """The diagonal of a covariance whose other entries were not computed, and are not zero."""
 
 
 class Prediction:
@@ -50,6 +55,16 @@ class Prediction:
         """The marginal variances, `(t,)`."""
         parts = (part.diagonal().reshape_as(self.mean) for part in self._covariances)
         return sum(parts, torch.zeros_like(self.mean)).clamp_min(0)
+
+    @property
+    def covariance(self) -> LinearOperator:
+        """`(t, t)`, never stored whole: `w @ covariance @ w` is the variance of the sum with weights `w`.
+
+        For several outputs its rows are those of `mean.flatten()`.
+        """
+        if not self._covariances and len(self.mean):
+            raise TypeError("This prediction is not normal. Use its samples, or any latent.covariance.")
+        return PsdSumLinearOperator(*self._joint_parts() or [DiagLinearOperator(self.mean.flatten())])
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """The lower and upper ends, each `(t,)`, of the central interval with this probability."""
@@ -93,7 +108,15 @@ class Prediction:
 
     def _sample(self, n: int) -> Tensor:
         centre = self.mean.expand(n, *self.mean.shape)
-        return sum((part.zero_mean_mvn_samples(n).reshape_as(centre) for part in self._covariances), centre)
+        return sum((part.zero_mean_mvn_samples(n).reshape_as(centre) for part in self._joint_parts()), centre)
+
+    def _joint_parts(self) -> list[LinearOperator]:
+        if any(isinstance(part, VariancesOnly) for part in self._covariances):
+            raise ValueError(
+                "These rows were predicted one by one, so how their errors go together is unknown, and sums "
+                "over independent draws would spread far too little. Use predict, with joint=True."
+            )
+        return self._covariances
 
     def _marginal_draws(self, n: int, generator: np.random.Generator) -> Tensor:
         """Independent draws from each row's own distribution, `(n, t)`."""

@@ -1,0 +1,1 @@
+"""Random intercepts, added exactly to any approximation."""
