@@ -1,15 +1,19 @@
 """What `test_botorch.py` runs in a process of its own."""
 
 import sys
+from functools import partial
 
 import gpytorch
 import torch
 from botorch.acquisition import qKnowledgeGradient, qLogExpectedImprovement, qLogNoisyExpectedImprovement
 from botorch.fit import fit_gpytorch_mll
-from botorch.models import SingleTaskGP
+from botorch.models import MultiTaskGP, SingleTaskGP
+from botorch.models.transforms import Normalize
 from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
+from botorch.sampling.pathwise import draw_kernel_feature_paths, draw_matheron_paths, get_matheron_path_model
 from botorch.utils.low_rank import sample_cached_cholesky
+from botorch.utils.sampling import optimize_posterior_samples
 from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
@@ -193,6 +197,61 @@ def new_observations():
         updated = model.condition_on_observations(x[-5:], y[-5:, None]).posterior(new_x)
         assert_near(updated.mean, whole.mean)
         assert_each_near(updated.variance, whole.variance)
+
+
+def paths_have_the_posterior_moments():
+    (x, y), new_x = wave(300), wave(30, seed=2)[0]
+    subset = gpyx.FICKernel(matern(), wave(12, seed=1)[0], approximation="sr")
+    sampler = partial(draw_kernel_feature_paths, num_features=4096)
+    for kernel in ScaleKernel(fic()), subset:
+        model = single_task(kernel, (3 * x, 5 * y), input_transform=Normalize(2))
+        with torch.no_grad():
+            values = draw_matheron_paths(model, torch.Size([400]), sampler)(3 * new_x)
+            posterior = model.posterior(3 * new_x).distribution
+        assert ((values.mean(0) - posterior.mean) / posterior.stddev).abs().max() < 0.25
+        assert_each_near(values.std(0), posterior.stddev, 0.2)
+
+
+def paths_can_be_optimised():
+    x, y = wave(3000)
+    bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]]).double()
+    for kernel in vecchia(neighbors="nearest"), fic():
+        model = single_task(kernel, (x, y))
+        with LargestTensor() as largest:
+            paths = get_matheron_path_model(model, torch.Size([2]))
+        assert largest.elements < 3000**2 / 2
+        sets = wave(6, seed=1)[0].view(2, 3, 2)
+        assert_near(paths(sets)[1], paths(sets[1])[1])
+        best, _ = optimize_posterior_samples(paths, bounds, raw_samples=64, num_restarts=2)
+        assert ((6 * best[:, 0]).sin() * (3 * best[:, 1]).cos() > 0.5).all()
+
+
+def paths_of_several_outputs():
+    (x, y), batch = wave(100), torch.Size([2])
+    kernel = ScaleKernel(gpyx.VecchiaKernel(MaternKernel()), batch_shape=batch)
+    model = SingleTaskGP(x, torch.stack([y, -3 * y], -1), covar_module=kernel).eval()
+    values, posterior = get_matheron_path_model(model)(x[:5] / 2), model.posterior(x[:5] / 2)
+    assert values.shape == (5, 2)
+    assert ((values - posterior.mean).abs() < 4 * posterior.variance.sqrt()).all()
+
+
+def multitask_gp_is_exact_in_the_limit():
+    (x, y), new_x = wave(24), wave(4, seed=1)[0]
+    rows = torch.cat([x, torch.arange(24).unsqueeze(-1) % 2], -1)
+    for wrap in partial(gpyx.VecchiaKernel, num_neighbors=30), partial(gpyx.FICKernel, inducing_points=x):
+        exact, model = (
+            MultiTaskGP(rows, y.unsqueeze(-1), -1, covar_module=kernel)
+            for kernel in (matern(), wrap(matern()))
+        )
+        model.covar_module.kernels[1].load_state_dict(exact.covar_module.kernels[1].state_dict())
+        losses = [
+            ExactMarginalLogLikelihood(each.likelihood, each)(each(rows), each.train_targets, rows)
+            for each in (model, exact)
+        ]
+        assert_near(*losses, 1e-6)
+        ours, theirs = (each.posterior(new_x.view(2, 2, 2)).distribution for each in (model, exact))
+        assert_near(ours.mean, theirs.mean, 1e-6)
+        assert_near(ours.variance, theirs.variance, 1e-6)
 
 
 def fit_and_optimise():

@@ -19,6 +19,10 @@ CHECKS = [
     "vecchia_is_continuous",
     "replicates_do_not_fade",
     "new_observations",
+    "paths_have_the_posterior_moments",
+    "paths_can_be_optimised",
+    "paths_of_several_outputs",
+    "multitask_gp_is_exact_in_the_limit",
     "fit_and_optimise",
 ]
 

@@ -146,13 +146,6 @@ def test_variational_models_and_outer_multitask_kernels_are_refused(wrap):
 
 
 @each_wrapper
-def test_second_derivatives_are_refused(wrap):
-    model = StockGP(X, Y, wrap(matern(), X))
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.grad(log_likelihood(model), model.likelihood.raw_noise, create_graph=True)
-
-
-@each_wrapper
 def test_missing_values_are_refused(wrap):
     row = torch.tensor([11])
     for x, y in (X.index_fill(0, row, torch.inf), Y), (X, Y.index_fill(0, row, torch.nan)):

@@ -1,9 +1,12 @@
 """The base of the kernels that replace one line of an `ExactGP`."""
 
+import sys
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar, NoReturn, Self
 
 from gpytorch.distributions import MultivariateNormal
@@ -62,6 +65,12 @@ class ApproximationKernel(Recorded, TransparentKernel):
         """The diagonal of `dense`, `(*batch, n)`."""
         return self.base_kernel(x1, x2, diag=True)
 
+    def approximate_draw(
+        self, draw: Callable[[Tensor], Tensor], x: Tensor, *, training: bool = False
+    ) -> Tensor:
+        """This kernel's process at `x`, `(*samples, *batch, n)`, given a `draw` of the base kernel's."""
+        return draw(x)
+
     def on_rows(self, base_kernel: Kernel, num_outputs: int) -> Self:
         """This approximation of another base kernel, whose rows end in the index of an output.
 
@@ -85,6 +94,16 @@ class ApproximationKernel(Recorded, TransparentKernel):
         if diag:
             return handle.kernel.diagonal(rows[0], rows[-1])
         return DeferredLinearOperator(rows[0], rows[-1], rows[0].new_ones(1, 1), handle=handle)
+
+    # BoTorch's models cast themselves when they are built, unless they are unpickled.
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        _extend_botorch()
+        return super()._apply(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _extend_botorch()
+        super().__setstate__(state)
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
         base = self.base_kernel
@@ -122,3 +141,9 @@ class ApproximationKernel(Recorded, TransparentKernel):
         if base_kernel is self.base_kernel:
             return self
         return deepcopy(self, {id(self.base_kernel): base_kernel})
+
+
+def _extend_botorch() -> None:
+    """Importing BoTorch changes global settings, so that is left to users, who may import gpyx first."""
+    if "botorch" in sys.modules:
+        import_module("gpyx.bridge.paths")

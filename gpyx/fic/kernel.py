@@ -1,5 +1,6 @@
 """The kernel that turns an `ExactGP` into FIC."""
 
+from collections.abc import Callable
 from copy import deepcopy
 from functools import reduce
 from typing import Any, Self
@@ -15,7 +16,7 @@ from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.fic.latent import latent_priors
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
-from gpyx.fic.process import Prior
+from gpyx.fic.process import Prior, product
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.rows import altered, with_each_output
 from gpyx.observations.likelihood import LaplaceLikelihood
@@ -105,6 +106,17 @@ class FICKernel(ApproximationKernel):
         prior = self._prior(x1.new_ones(()))
         left, right = (prior.parts(x, training=False)[0] for x in (x1, x2))
         return (left * right).sum(-1).to(x1.dtype)
+
+    def approximate_draw(
+        self, draw: Callable[[Tensor], Tensor], x: Tensor, *, training: bool = False
+    ) -> Tensor:
+        if not training and self.approximation != "sr":
+            return draw(x)
+        prior = self._prior(x.new_ones(()))
+        factor, diagonal = prior.parts(x, training=True)
+        weights = product(prior.whitener, draw(prior.inducing_points).double().unsqueeze(-1))
+        values = product(factor, weights).squeeze(-1)
+        return (values + diagonal.sqrt() * torch.randn_like(values) if training else values).to(x.dtype)
 
     def on_rows(self, base_kernel: Kernel, num_outputs: int) -> Self:
         result = super().on_rows(base_kernel, num_outputs)

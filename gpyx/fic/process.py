@@ -129,7 +129,9 @@ class Prior:
         values, diagonal = self.cross(x)
         features = _apply_lower(self.whitener, values)
         if self.approximation == "fic" or (self.approximation == "variational" and not training):
-            diagonal = (diagonal - features.square().sum(-2)).clamp_min(0)
+            diagonal = diagonal - features.square().sum(-2)
+            # Clamping would also remove the curvature at an inducing point.
+            diagonal = diagonal - diagonal.detach().clamp_max(0)
         else:
             diagonal = torch.zeros_like(diagonal)
         features = features if shrinker is None else _apply_lower(shrinker, features)

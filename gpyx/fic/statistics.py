@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.kernels.cross import Block, CrossKernel, Totals
 from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.single import single_product
@@ -84,7 +84,7 @@ def _total(shares: Sequence[Tensor]) -> Tensor:
     return sum(shares[1:], shares[0])
 
 
-class _RowStatistics(torch.autograd.Function):
+class _RowStatistics(Adjoint):
     @staticmethod
     def forward(
         ctx: Any,
@@ -129,7 +129,6 @@ class _RowStatistics(torch.autograd.Function):
         return features, mixed, targets, penalty
 
     @staticmethod
-    @first_order
     def backward(
         ctx: Any, by_features: Tensor, by_mixed: Tensor, by_targets: Tensor, by_penalty: Tensor
     ) -> tuple[Tensor | None, ...]:

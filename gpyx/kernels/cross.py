@@ -15,8 +15,8 @@ from gpytorch import settings
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
-from gpyx.kernels.profiles import MATERN_12, RBF, SLOPES, evaluate_in_place, stretch
+from gpyx.guards.adjoints import Adjoint, Gradients, pulled_back
+from gpyx.kernels.profiles import MATERN_12, RBF, SLOPES, evaluate_in_place, plain_profile, stretch
 from gpyx.kernels.tree import StationaryTerm, stationary_terms
 from gpyx.parallel.threads import share_chunks
 
@@ -69,6 +69,10 @@ class CrossKernel(ABC):
     def block(self, rows: slice, *, differentiable: bool = False) -> Block:
         """Evaluate a chunk. Its `pull_back` works only if `differentiable` is true."""
 
+    @abstractmethod
+    def plain(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """`evaluate` as a function of `inputs`, in differentiable torch."""
+
     def chunks(self) -> list[slice]:
         return row_chunks(self.shape[-1], prod(self.shape[:-1]), self.inputs[0].device)
 
@@ -88,7 +92,7 @@ class CrossKernel(ABC):
         return [torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in self.inputs]
 
     def evaluate(self) -> tuple[Tensor, Tensor]:
-        """All of k(centres, x), `(*batch, u, n)`, and k(x, x), `(*batch, n)`; differentiable once."""
+        """All of k(centres, x), `(*batch, u, n)`, and k(x, x), `(*batch, n)`."""
         return _Evaluate.apply(self, *self.inputs)
 
 
@@ -107,7 +111,7 @@ def cross_covariance(kernel: Kernel, centres: Tensor, x: Tensor) -> Tensor:
     return cross_kernel(kernel, centres, x).evaluate()[0]
 
 
-class _Evaluate(torch.autograd.Function):
+class _Evaluate(Adjoint):
     @staticmethod
     def forward(ctx: Any, cross: CrossKernel, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         ctx.cross = cross
@@ -126,7 +130,6 @@ class _Evaluate(torch.autograd.Function):
         return values, diagonal
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_values: Tensor, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
         def pull_back(share: Iterable[slice], totals: Totals) -> None:
             for rows in share:
@@ -134,6 +137,10 @@ class _Evaluate(torch.autograd.Function):
                 block.pull_back(by_values[..., rows], by_diagonal[..., rows], totals)
 
         return None, *ctx.cross.map_chunks_backward(pull_back)[1]
+
+    @staticmethod
+    def plain_backward(ctx: Any, *cotangents: Tensor) -> Gradients:
+        return None, *pulled_back(ctx.cross.plain, ctx.cross.inputs, cotangents)
 
 
 def pairwise_distances(x1: Tensor, x2: Tensor) -> Tensor:
@@ -235,6 +242,15 @@ class _Stationary(CrossKernel):
 
         return Block(values, diagonal, pull_back)
 
+    def plain(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        terms = zip(self._terms, inputs[::3], inputs[1::3], inputs[2::3], strict=True)
+        values = [
+            variance[..., None, None] * plain_profile(profile, centres.unsqueeze(-2), rows.unsqueeze(-3))
+            for (profile, *_), rows, centres, variance in terms
+        ]
+        variance = torch.stack(inputs[2::3], -1).sum(-1, keepdim=True)
+        return sum(values[1:], values[0]), variance.expand(*self.shape[:-2], self.shape[-1])
+
 
 def _weighted_differences(points: Tensor, sums: Tensor) -> Tensor:
     """The sum over j of w_ij (p_i - q_j), from the sums of w_ij and of w_ij q_j."""
@@ -266,7 +282,7 @@ class _General(CrossKernel):
         self.inputs = (centres, x, *state.values())
         batch_shape = np.broadcast_shapes(x.shape[:-2], kernel.batch_shape)
         self.shape = torch.Size((*batch_shape, centres.shape[-2], x.shape[-2]))
-        if torch.is_grad_enabled() and self._call(self._detached(slice(2)))[0].requires_grad:
+        if torch.is_grad_enabled() and self.plain(*self._detached(slice(2)))[0].requires_grad:
             raise ValueError(
                 "The base kernel reads a tensor that requires a gradient but is not one of its parameters. "
                 "Register it, or the module that holds it, on the kernel."
@@ -280,7 +296,7 @@ class _General(CrossKernel):
         with torch.set_grad_enabled(differentiable):
             for index in wanted:
                 leaves[index].requires_grad_()
-            outputs = self._call(leaves)
+            outputs = self.plain(*leaves)
 
         def pull_back(by_values: Tensor, by_diagonal: Tensor | None, totals: Totals) -> None:
             pairs = zip(outputs, (by_values, by_diagonal), strict=True)
@@ -300,7 +316,7 @@ class _General(CrossKernel):
         centres, x, *state = (tensor.detach() for tensor in self.inputs)
         return [centres, x[..., rows, :].detach(), *state]
 
-    def _call(self, leaves: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def plain(self, *leaves: Tensor) -> tuple[Tensor, Tensor]:
         state = dict(zip(self._names, leaves[2:], strict=True))
         values, diagonal = torch.func.functional_call(self._caller, state, (leaves[0], leaves[1]))
         return values.expand(*self.shape[:-1], -1), diagonal.expand(*self.shape[:-2], -1)

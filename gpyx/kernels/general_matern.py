@@ -16,7 +16,7 @@ from gpytorch.priors import Prior
 from torch import Tensor
 from torch.nn import Parameter
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.kernels.cross import pairwise_distances
 
 MIN_SMOOTHNESS, MAX_SMOOTHNESS = 0.05, 30.0
@@ -112,7 +112,7 @@ class _Smoothness(Interval):
         self._offset = float(state)
 
 
-class _Matern(torch.autograd.Function):
+class _Matern(Adjoint):
     """The correlation at flat distances, for one smoothness."""
 
     @staticmethod
@@ -127,7 +127,6 @@ class _Matern(torch.autograd.Function):
         return _horner(_table(ctx.nu), piece, fraction).masked_fill_(distance == 0, 1.0).to(distance.dtype)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         distance, piece, fraction = ctx.saved_tensors
         by_distance = by_nu = None

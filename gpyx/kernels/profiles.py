@@ -48,6 +48,25 @@ def evaluate_profile(profile: int, squared_distance: Any) -> tuple[Any, Any]:
     return (linear + quadratic) * decay, linear * decay * SLOPES[profile]
 
 
+def plain_profile(profile: int, first: Tensor, second: Tensor) -> Tensor:
+    """The correlation between points `(..., d)` that broadcast. Slow, but differentiable to any order."""
+    return _OwnSlope.apply(profile, (first - second).square().sum(-1))
+
+
+class _OwnSlope(torch.autograd.Function):
+    """Autograd's slope would lose all its digits at coincident points."""
+
+    @staticmethod
+    def forward(ctx: Any, profile: int, squared_distance: Tensor) -> Tensor:
+        ctx.profile = profile
+        ctx.save_for_backward(squared_distance)
+        return evaluate_profile(profile, squared_distance)[0]
+
+    @staticmethod
+    def backward(ctx: Any, by_values: Tensor) -> tuple[None, Tensor]:
+        return None, by_values * evaluate_profile(ctx.profile, *ctx.saved_tensors)[1]
+
+
 def stretch(profile: int) -> float:
     """The factor on coordinates that saves `evaluate_in_place` a multiplication."""
     return sqrt(RATES[RBF] * log2(e)) if profile == RBF else RATES[profile]

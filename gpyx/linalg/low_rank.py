@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.guards.checks import NumericalError
 from gpyx.linalg.single import MAX_ERROR, ROUNDING, prefers_single, single_product
 from gpyx.linalg.triangular import identity_like, inverse_by_halves, lower_inverse, square_by_halves
@@ -243,7 +243,7 @@ def _gram_logdet(whitened: Tensor, targets: Tensor, weights: Weights) -> tuple[T
     return gram, weights.logdet, residuals
 
 
-class _GramLogdet(torch.autograd.Function):
+class _GramLogdet(Adjoint):
     """Autograd would make many arrays of the factor's size, and spend most of its time on them."""
 
     @staticmethod
@@ -255,7 +255,6 @@ class _GramLogdet(torch.autograd.Function):
         return gram, logdet
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_gram: Tensor, by_logdet: Tensor) -> tuple[Tensor, Tensor, None]:
         whitened, factor, mean, residuals = ctx.saved_tensors
         by_targets, inverse = residuals @ (by_gram + by_gram.mT), lower_inverse(factor)

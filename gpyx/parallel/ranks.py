@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import Module
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 
 if distributed.is_available():
     # This module keeps the default group of the moment in its default arguments, and the first optimiser
@@ -142,7 +142,7 @@ def _checksum(value: object, device: torch.device) -> Tensor:
     return total + _checksum((value.shape, value.dtype, value.requires_grad), device)
 
 
-class _Sum(torch.autograd.Function):
+class _Sum(Adjoint):
     """Holds the graph of this rank's terms, and differentiates it when its own turn comes."""
 
     @staticmethod
@@ -171,7 +171,6 @@ class _Sum(torch.autograd.Function):
         return tuple(ranks.add(terms))
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, *by_sums: Tensor) -> tuple[Tensor | None, ...]:
         live = [(term, by) for term, by in zip(ctx.saved_tensors, by_sums, strict=True) if term.requires_grad]
         wanted = [source for source in ctx.sources if source.requires_grad]

@@ -140,6 +140,9 @@ class RVMKernel(ApproximationKernel):
         left, right = (self._factor(x, self.prior.index) for x in (x1, x2))
         return (left * right).sum(-1).to(x1.dtype)
 
+    def approximate_draw(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("An RVM has no sample paths. Sample its posterior at a set of candidates instead.")
+
     def on_rows(self, base_kernel: Kernel, num_outputs: int) -> NoReturn:
         raise ValueError(
             f"{type(self).__name__} has one output. Fit one model for each, or give each output its own row, "

@@ -1,0 +1,66 @@
+"""Second derivatives by the test inputs, and vectorised Jacobians."""
+
+import pytest
+import torch
+from gpytorch import kernels
+from torch.autograd.functional import hessian, jacobian
+
+import gpyx
+from tests.support import StockGP, assert_near, log_likelihood, wave
+
+(X, Y), NEW_X = wave(40), wave(2, seed=1)[0]
+WRAPPERS = {
+    "fic": lambda base: gpyx.FICKernel(base, X[:8]),
+    "rvm": lambda base: gpyx.RVMKernel(base, X[:8]),
+}
+BASES = {
+    "stationary": lambda: kernels.ScaleKernel(kernels.MaternKernel(2.5)) + kernels.RBFKernel(),
+    "general": lambda: kernels.RQKernel() * kernels.RBFKernel(),
+}
+each_wrapper = pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+each_base = pytest.mark.parametrize("base", BASES.values(), ids=BASES)
+
+
+def moments(model, x):
+    posterior = model.eval()(x)
+    return torch.cat([posterior.mean, posterior.variance, posterior.covariance_matrix[0, 1:]])
+
+
+@each_wrapper
+@each_base
+def test_second_derivatives_by_test_inputs_match_differences(wrap, base):
+    model = StockGP(X, Y, wrap(base()))
+    weights = X.new_tensor([1, -2, 30, 20, 10])
+    # A training row, which is an inducing point too. The RVM's variance has a corner there, and GPyTorch's
+    # own distances lose their curvature.
+    is_smooth = base is BASES["stationary"] and wrap is not WRAPPERS["rvm"]
+    for x in [NEW_X, X[[13, 3]]] if is_smooth else [NEW_X]:
+        found = hessian(lambda x: moments(model, x) @ weights, x)
+        move = 1e-6 * torch.randn_like(x)
+        ends = [jacobian(lambda x: moments(model, x) @ weights, end) for end in (x + move, x - move)]
+        assert_near(torch.tensordot(found, move), (ends[0] - ends[1]) / 2, 1e-4)
+
+
+@each_wrapper
+@each_base
+def test_vectorised_jacobians(wrap, base):
+    model = StockGP(X, Y, wrap(base()))
+    assert_near(*(jacobian(lambda x: moments(model, x), NEW_X, vectorize=way) for way in (True, False)))
+    assert_near(*(hessian(lambda x: moments(model, x).sum(), NEW_X, vectorize=way) for way in (True, False)))
+    value, parameters = log_likelihood(model), [p for p in model.parameters() if p.requires_grad]
+    once = torch.autograd.grad(value, parameters, retain_graph=True)
+    stacks = torch.autograd.grad(value, parameters, X.new_tensor([1, -3]), is_grads_batched=True)
+    for gradient, stack in zip(once, stacks, strict=True):
+        assert_near(stack, torch.stack([gradient, -3 * gradient]))
+
+
+@each_wrapper
+def test_other_second_derivatives_are_refused_when_they_are_taken(wrap):
+    # Not a leaf, as the features of a network are not.
+    x = 2 * X.clone().requires_grad_()
+    model = StockGP(x, Y, wrap(kernels.MaternKernel()))
+    for source in x, model.likelihood.raw_noise:
+        (gradient,) = torch.autograd.grad(log_likelihood(model), source, create_graph=True)
+        assert_near(gradient, torch.autograd.grad(log_likelihood(model), source)[0])
+        with pytest.raises(RuntimeError, match="first derivatives only"):
+            torch.autograd.grad(gradient.sum(), source)
