@@ -2,7 +2,7 @@
 # default one here while it lacks that version, so it is asked from outside the checkout.
 WHERE := -c "import sys; print(sys.executable)"
 ifndef PYTHON
-PYTHON := $(shell python$(shell cat .python-version) $(WHERE) 2>/dev/null || (cd / && python3 $(WHERE)))
+PYTHON := $(shell python$(shell cat .python-version 2>/dev/null || echo 3) $(WHERE) 2>/dev/null || (cd / && python3 $(WHERE)))
 endif
 VERSION := $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag)")
 BIN := .venv/bin
@@ -24,10 +24,14 @@ lint: .venv/test.installed
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks.vecchia
 
-cuda: .venv/test.installed
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
-	$(BIN)/python -m pytest -k cuda
-	$(BIN)/python -m benchmarks.cuda
+# A copy that pins no interpreter runs in the GPU host's own environment, and installs nothing.
+IS_PINNED := $(wildcard .python-version)
+ON_GPU := $(if $(IS_PINNED),$(BIN)/python,$(PYTHON))
+
+cuda: $(if $(IS_PINNED),.venv/test.installed)
+	$(ON_GPU) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	$(ON_GPU) -m pytest -k "cuda or triton"
+	$(ON_GPU) -m benchmarks.cuda
 
 # An environment of another interpreter lacks this file, and so is built again.
 .venv/$(VERSION):

@@ -97,7 +97,9 @@ class _Operations(TorchDispatchMode):
         elif name == "copy_":
             operands = operands[:1]
         places = {_place(tensor) for tensor in operands if tensor.dim() or _place(tensor) != HOST}
-        if {GPU, HOST} <= places or (GPU in places and name.endswith("_") and _place(args[0]) == HOST):
+        if {GPU, HOST} <= places or (
+            GPU in places and name.endswith("_") and _place(_tensors(args)[0]) == HOST
+        ):
             raise RuntimeError(f"{func} got tensors on both the GPU and the host.")
         if GPU in places and name in _WAITING:
             self.events.append(name)

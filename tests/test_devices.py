@@ -8,6 +8,7 @@ import gpytorch
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, RQKernel, ScaleKernel
+from torch._subclasses import FakeTensorMode
 
 import gpyx
 from gpyx.kernels import cross
@@ -208,6 +209,16 @@ def test_more_chunks_do_not_synchronise_more(name, monkeypatch):
             log_likelihood(model).backward()
             counts.append(sorted(events))
     assert counts[0] == counts[1] != []
+
+
+def test_apples_devices_are_refused_with_advice():
+    kernels = [KERNELS[name]() for name in ("vecchia", "fic", "rvm")]
+    with FakeTensorMode():
+        x, y = torch.empty(9, 2, device="mps"), torch.empty(9, device="mps")
+    calls = [partial(kernel.forward, x, x) for kernel in kernels] + [partial(gpyx.select_active_set, x, 3)]
+    for call in calls + [partial(model, x, y) for model in (gpyx.VecchiaGP, gpyx.FICGP, gpyx.RVM)]:
+        with pytest.raises(TypeError, match="on the CPU"):
+            call()
 
 
 def test_the_simulation_catches_mistakes():

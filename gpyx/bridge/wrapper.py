@@ -19,6 +19,7 @@ from gpyx.bridge.deferred import DeferredLinearOperator, KernelHandle
 from gpyx.bridge.record import Recorded
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.transparent import TransparentKernel
+from gpyx.guards.checks import require_float64
 from gpyx.kernels.rows import altered, row_kernel, with_each_output
 from gpyx.kernels.tree import select_active_dims
 
@@ -84,6 +85,7 @@ class ApproximationKernel(Recorded, TransparentKernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor | LinearOperator:
         if any(value is not False for value in params.values()):
             raise TypeError(f"{type(self).__name__} takes no further arguments; got {sorted(params)}.")
+        require_float64(x1)
         # Features from a network under autocast have half precision.
         rows = [x.float() if x.dtype.itemsize < 4 else x for x in ((x1,) if x1 is x2 else (x1, x2))]
         handle = KernelHandle(self)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gpyx.data.schema import Kind, Schema, Table
+from gpyx.guards.checks import require_float64
 
 EPOCH = datetime(1970, 1, 1)
 """Dates become days from here, in UTC if they have a time zone. Durations become days too."""
@@ -84,6 +85,7 @@ def read_table(values: Any, name: str, labelled: Collection[int] = (), advice: s
     if isinstance(values, Table):
         return values
     if isinstance(values, Tensor):
+        require_float64(values)
         return _of_numbers(values if values.dtype == torch.float32 else values.double())
     import narwhals
 

@@ -8,7 +8,14 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.guards.checks import MAX_DENSE_ENTRIES, checked_count, require_choice, require_finite, require_small
+from gpyx.guards.checks import (
+    MAX_DENSE_ENTRIES,
+    checked_count,
+    require_choice,
+    require_finite,
+    require_float64,
+    require_small,
+)
 from gpyx.kernels.cross import cross_kernel
 from gpyx.kernels.tree import metric_coordinates
 
@@ -56,6 +63,7 @@ def select_active_set(
         seed: Of the random choices. Global generators are left alone.
     """
     x = torch.as_tensor(x)
+    require_float64(x)
     x = x.reshape(-1, 1) if x.dim() < 2 else x
     if x.dim() > 2 or (kernel is not None and kernel.batch_shape):
         raise ValueError("select_active_set takes no batch axes. Call it for each member of the batch.")

@@ -36,6 +36,15 @@ def require_finite(
         raise ValueError(f"Row {row} of {name} holds NaN or infinity{place}. {advice}")
 
 
+def require_float64(values: Tensor) -> None:
+    """Refuse a device that has no float64. Torch's own error would advise float32, which does not help."""
+    if values.is_mps:
+        raise TypeError(
+            "gpyx computes in float64, which Apple's mps device lacks. Keep the GP and its inputs on the CPU; "
+            "a network can stay on mps if its features reach the kernel through .cpu()."
+        )
+
+
 def require_small(shape: Sequence[int], what: str, advice: str) -> None:
     """Refuse a tensor of this shape before it is allocated, if it exceeds `MAX_DENSE_ENTRIES`."""
     if prod(shape) > MAX_DENSE_ENTRIES:

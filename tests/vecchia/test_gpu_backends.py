@@ -105,7 +105,7 @@ def test_triton_takes_more_entries_and_columns_than_fit_a_tile(function, triton_
 
 def test_rows_of_one_triton_launch_do_not_refer_to_each_other(triton_device):
     """The interpreter runs programs in turn, and so could hide a race."""
-    from gpyx.vecchia.backends.triton.levels import levels
+    from gpyx.vecchia.backends.levels import levels
 
     table, pattern = rows_and_pattern(wave(500)[0], 8)
     sequence, bounds = levels(pattern)

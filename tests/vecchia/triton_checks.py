@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from gpyx.kernels.profiles import MATERN_32, SLOPES
+from gpyx.kernels.profiles import MATERN_12, MATERN_32, SLOPES
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.interface import Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.pattern import Pattern
@@ -123,7 +123,15 @@ def check(call, architecture):
         )
 
 
-CHECKS = {
+def profiles_do_not_share_a_kernel():
+    def both(backend):
+        for profile in MATERN_32, MATERN_12:
+            terms(backend, profiles=[profile], has_adjoint=False)
+
+    assert len({kernel.asm["ptx"] for kernel in compiled_kernels(both, 90)}) == 2
+
+
+CHECKS = {"specialisation": profiles_do_not_share_a_kernel} | {
     f"{name}, sm_{architecture}": partial(check, call, architecture)
     for name, call in CALLS.items()
     for architecture in (80, 90)

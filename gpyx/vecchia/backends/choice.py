@@ -63,7 +63,7 @@ def for_solves(pattern: Pattern) -> Backend:
     if not is_worth_compiling(len(pattern.lengths)):
         return load("torch")
     if _compiler(pattern) == "triton":
-        from gpyx.vecchia.backends.triton.levels import levels
+        from gpyx.vecchia.backends.levels import levels
 
         if len(levels(pattern).bounds) <= MAX_LEVELS:
             return load("triton")

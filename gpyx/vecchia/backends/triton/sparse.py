@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from gpyx.vecchia.backends.levels import levels
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.triton.launch import floats, launch
-from gpyx.vecchia.backends.triton.levels import levels
 
 TILE_ENTRIES = 2**11
 _MAX_SIDE = 32
@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
-    result = columns.new_empty(len(weights), columns.shape[1], dtype=torch.float64)
+    result = columns.new_zeros(len(weights), columns.shape[1], dtype=torch.float64)
     _run(_gather, result, pattern, floats(weights), floats(columns), None)
     return result.to(columns.dtype)
 
