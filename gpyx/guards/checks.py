@@ -40,8 +40,8 @@ def require_float64(values: Tensor) -> None:
     """Refuse a device that has no float64. Torch's own error would advise float32, which does not help."""
     if values.is_mps:
         raise TypeError(
-            "gpyx computes in float64, which Apple's mps device lacks. Keep the GP and its inputs on the CPU; "
-            "a network can stay on mps if its features reach the kernel through .cpu()."
+            "gpyx needs float64, which Apple's mps device lacks. Keep the GP and its inputs on the CPU. "
+            "A network can stay on mps if its features reach the kernel through .cpu()."
         )
 
 
