@@ -36,6 +36,26 @@ class MappedKernel(Kernel):
         return self.base_kernel(self.transform(x1), self.transform(x2), diag=diag, **params)
 
 
+class ModulatedKernel(Kernel):
+    """s(x) s(x') k(x, x'), for a positive amplitude s that a subclass defines.
+
+    Dividing each row by its amplitude leaves the base kernel, whose fast paths and metric it keeps.
+    """
+
+    def __init__(self, base_kernel: Kernel, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.base_kernel = base_kernel
+
+    @abstractmethod
+    def amplitude(self, x: Tensor) -> Tensor:
+        """At `(*batch, n, d)`: `(*batch, n)`, in the dtype of `x`."""
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        left, right = self.amplitude(x1), self.amplitude(x2)
+        factors = left * right if diag else left.unsqueeze(-1) * right.unsqueeze(-2)
+        return factors * self.base_kernel(x1, x2, diag=diag, **params).to_dense()
+
+
 class RowKernel(Kernel):
     """A kernel between rows (x, i) whose last column is the index of an output. `base_kernel` sees x."""
 
@@ -84,7 +104,7 @@ class Node(NamedTuple):
         return cls(kernel, select_active_dims(kernel, x))
 
     def children(self) -> list[Node]:
-        """The parts of a scaled, summed, multiplied, mapped or multi-output kernel; none for any other."""
+        """The parts of a scaled, summed, multiplied, mapped, modulated or multi-output kernel."""
         kernel, x = self
         if isinstance(kernel, kernels.ScaleKernel):
             # A ScaleKernel takes over the `active_dims` of its base kernel.
@@ -93,6 +113,8 @@ class Node(NamedTuple):
             return [Node.called_on(part, x) for part in kernel.kernels]
         if isinstance(kernel, MappedKernel):
             return [Node.called_on(kernel.base_kernel, kernel.transform(x))]
+        if isinstance(kernel, ModulatedKernel):
+            return [Node.called_on(kernel.base_kernel, x)]
         if isinstance(kernel, RowKernel):
             return [Node.called_on(kernel.base_kernel, x[..., :-1])]
         return []

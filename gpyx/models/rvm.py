@@ -11,6 +11,7 @@ from gpytorch.kernels import Kernel, RBFKernel
 from gpytorch.means import ConstantMean
 from torch import Tensor
 
+from gpyx.bridge.strategy import noise_variances
 from gpyx.data import Schema, encode_labels, new_inputs, training_data
 from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.fitting.parameters import frozen
@@ -20,6 +21,8 @@ from gpyx.models.base import ReadyModel
 from gpyx.models.summary import Estimate, Summary, estimates
 from gpyx.observations.gaussian import GaussianNoise
 from gpyx.observations.labels import Labels, NoLikelihood
+from gpyx.observations.model import ObservationModel
+from gpyx.observations.weighted import weighted
 from gpyx.results.prediction import Prediction
 from gpyx.rvm.classifier import class_posterior
 from gpyx.rvm.kernel import DesignKernel, RVMKernel
@@ -48,6 +51,7 @@ class RVM(ReadyModel):
         learn_kernel: Whether `fit` moves the kernel's parameters.
         centers: `(c, d)`; by default the rows of `x`.
         noise: None to learn the noise variance; a number, or one for each row, to fix it.
+        sample_weight: As for `VecchiaGP`.
         variance: As for `RVMKernel`.
         max_vectors: The most weights to keep. By default 500, with a warning if `fit` needs more.
         max_candidates: How many centres to consider. By default all, if the design fits `max_entries`.
@@ -67,6 +71,7 @@ class RVM(ReadyModel):
         learn_kernel: bool = True,
         centers: Any = None,
         noise: Any = None,
+        sample_weight: Any = None,
         variance: str = "calibrated",
         max_vectors: int | None = None,
         max_candidates: int | None = None,
@@ -87,11 +92,12 @@ class RVM(ReadyModel):
         covar_module.prior = ARDPrior(covar_module.prior.event_shape[0] * self._num_functions)
         covar_module.prior.active.fill_(False)
         # No weight is active yet, so the noise starts with all of the variance.
-        observations = (
+        observations: ObservationModel = (
             GaussianNoise.of(data, noise, RVMLikelihood, signal_share=0.0)
             if classes is None
             else Labels(NoLikelihood(likelihood), classes)
         )
+        observations = weighted(observations, data, sample_weight)
         super().__init__(data, observations, ConstantMean().requires_grad_(False), covar_module)
         self.learn_kernel, self.max_vectors = learn_kernel, max_vectors
         self.max_candidates, self.max_entries = max_candidates, max_entries
@@ -199,11 +205,12 @@ class RVM(ReadyModel):
 
     def _search_data(self) -> Observations:
         x, y = self.train_inputs[0].double(), self.train_targets.double()
+        weights = None if (given := self.observations.sample_weight) is None else given.double()
         if self.classes is not None:
             codes = torch.arange(len(self.classes), device=y.device)[-self._num_functions :]
-            return Observations(x, (y == codes.unsqueeze(-1)).double())
-        observations = Observations(x, y - self.mean_module.constant)
-        if self.observations.per_row():
+            return Observations(x, (y == codes.unsqueeze(-1)).double(), weights=weights)
+        observations = Observations(x, y - self.mean_module.constant, weights=weights)
+        if "noise" in self.observations.per_row():
             return replace(observations, noise=self.noise.double())
         return replace(observations, noise_bounds=noise_bounds(self.likelihood))
 
@@ -215,7 +222,7 @@ class RVM(ReadyModel):
             kernel, data = self.covar_module, self._search_data()
             if self.classes is not None:
                 return class_posterior(kernel, data)
-            noise, scale = self.noise.expand(len(data.x)), data.x.new_ones(())
+            noise, scale = noise_variances(self.likelihood, self.train_targets, [data.x]), data.x.new_ones(())
             return kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
 
         return self._predictor.get(self._state, build)

@@ -17,6 +17,7 @@ from torch.nn import Module
 from gpyx.data import Schema
 from gpyx.fitting.parameters import constrained_value
 from gpyx.groups.posterior import GroupedPosterior
+from gpyx.kernels.lonlat import LonLatKernel
 from gpyx.kernels.tree import Node, select_active_dims
 from gpyx.results.prediction import tail_probability
 from gpyx.rvm.prior import ARDPrior
@@ -128,7 +129,9 @@ def _columns_seen(model: ExactGP, columns: Sequence[object]) -> dict[Module, lis
     wrapper, (x,) = model.covar_module, model.train_inputs
     numbers = select_active_dims(wrapper, torch.arange(x.shape[-1], device=x.device))
     # The index of an output may follow the named columns.
-    return {
-        kernel: [columns[number] for number in seen.tolist() if number < len(columns)]
-        for kernel, seen in Node.called_on(wrapper.base_kernel, numbers).unmapped()
-    }
+    result: dict[Module, list[object]] = {}
+    for kernel, seen in Node.called_on(wrapper.base_kernel, numbers).unmapped():
+        result[kernel] = names = [columns[number] for number in seen.tolist() if number < len(columns)]
+        if isinstance(kernel, LonLatKernel) and kernel.num_dims:
+            result[kernel.on_sphere] = [f"{names[0]}, {names[1]}"]
+    return result

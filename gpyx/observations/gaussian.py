@@ -32,15 +32,19 @@ class GaussianNoise(ObservationModel):
     @property
     def noise(self) -> Tensor:
         noise = self.likelihood.noise.detach()
-        return noise if self.per_row() else noise.squeeze(-1)
+        return noise if self.is_per_row else noise.squeeze(-1)
+
+    @property
+    def is_per_row(self) -> bool:
+        """Whether each training row was given its own variance."""
+        return isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
 
     def per_row(self) -> dict[str, Tensor]:
-        is_per_row = isinstance(self.likelihood, FixedNoiseGaussianLikelihood)
-        return {"noise": self.likelihood.noise} if is_per_row else {}
+        return {"noise": self.likelihood.noise} if self.is_per_row else super().per_row()
 
     def start(self, x: Tensor, y: Tensor, columns: Tensor, *, overwrite: bool) -> Tensor:
         variance, module = self._variance(x, y, columns), self.likelihood.noise_covar
-        if not self.per_row() and module.raw_noise.requires_grad:
+        if not self.is_per_row and module.raw_noise.requires_grad:
             start_parameter(module, "noise", (1 - self.signal_share) * variance, overwrite=overwrite)
             # The floor is set once, as the model is built; a fit that starts afresh keeps it.
             if not overwrite:
@@ -50,7 +54,7 @@ class GaussianNoise(ObservationModel):
     def new_rows(self, x: Tensor, noise: Any) -> tuple[Tensor, Tensor]:
         # `is`, since True equals the variance 1.
         if noise is True or noise is np.True_:
-            if self.per_row():
+            if self.is_per_row:
                 raise ValueError(
                     "Each training row has its own noise, so that of new rows is unknown. "
                     "Pass their variances as noise=, or noise=False for the latent function."

@@ -53,12 +53,17 @@ class ObservationModel(ABC):
         return getattr(self.likelihood, "exposure", None)
 
     @property
+    def sample_weight(self) -> Tensor | None:
+        """How much each training row counts, `(n,)`."""
+        return getattr(self.likelihood, "sample_weight", None)
+
+    @property
     def noise(self) -> Tensor:
         raise AttributeError("Only Gaussian observations have a noise variance.")
 
     def per_row(self) -> dict[str, Tensor]:
         """The likelihood's attributes that have an entry for each training row."""
-        return {}
+        return {} if self.sample_weight is None else {"sample_weight": self.sample_weight}
 
     def new_rows(self, x: Tensor, noise: Any) -> tuple[Tensor, Tensor]:
         """What to add to the latent means and variances at `x`, each `(t,)`, given `predict`'s arguments."""

@@ -158,7 +158,7 @@ def priors_of(module: gpytorch.Module) -> dict[str, tuple[Any, ...]]:
     for name, (prior, closure, setter) in module._priors.items():
         result[name] = (prior, closure, setter)
         # The libraries' own closures are often local functions, which only read an attribute.
-        if getattr(closure, "__module__", "").startswith(("gpytorch.", "gpyx.")):
+        if getattr(closure, "func", closure).__module__.startswith(("gpytorch.", "gpyx.")):
             raw = [each for each, _ in module.named_parameters(recurse=False)]
             for attribute in name.removesuffix("_prior"), *(each.removeprefix("raw_") for each in raw), *raw:
                 value = getattr(module, attribute, None)

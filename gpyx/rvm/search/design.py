@@ -92,12 +92,14 @@ class Weighting:
     number `column * K + function`.
 
     Args:
-        weight: `(K, n)`, or None for ones. A row's W is its weight, or `diag(p) - pp'` if K > 1.
+        weight: `(K, n)`, or None for ones. A row's W is its weight, or `diag(weight) - cc'` if K > 1.
         information: `(K, n)`, b. For targets t this is W t.
+        coupling: `(K, n)`, c. For a row that counts once, it and the weight are the classes' probabilities.
     """
 
-    def __init__(self, weight: Tensor | None, information: Tensor) -> None:
+    def __init__(self, weight: Tensor | None, information: Tensor, coupling: Tensor | None = None) -> None:
         self.weight, self.information, self.num_functions = weight, information, len(information)
+        self._coupling = information[:0] if coupling is None else coupling
 
     def gram(self, block: Tensor, index: Tensor, rows: slice = slice(None)) -> Tensor:
         """Phi' W Phi for the candidates `index`, whose columns are `block`."""
@@ -106,8 +108,8 @@ class Weighting:
         if self.num_functions == 1:
             return _symmetric_product(block * self.weight[:, rows], block)
         function = index % self.num_functions
-        weighted = block * self.weight[function, rows]
-        return (weighted @ block.mT) * (function == function.unsqueeze(-1)) - weighted @ weighted.mT
+        weighted, coupled = block * self.weight[function, rows], block * self._coupling[function, rows]
+        return (weighted @ block.mT) * (function == function.unsqueeze(-1)) - coupled @ coupled.mT
 
     def projection(self, block: Tensor, index: Tensor, rows: slice = slice(None)) -> Tensor:
         """Phi' b for the candidates `index`, whose columns are `block`."""
@@ -123,9 +125,11 @@ class Weighting:
         if self.num_functions == 1:
             return (chosen if self.weight is None else chosen * self.weight[:, rows]) @ block.mT
         assert self.weight is not None
-        function, weight = index % self.num_functions, self.weight[:, rows]
-        own = chosen * weight[function]
-        parts = [(own * ((function == k).unsqueeze(-1).to(own) - p)) @ block.mT for k, p in enumerate(weight)]
+        function, coupling = index % self.num_functions, self._coupling[:, rows]
+        own, coupled = chosen * self.weight[function, rows], chosen * coupling[function]
+        parts = [
+            (own * (function == k).unsqueeze(-1) - coupled * c) @ block.mT for k, c in enumerate(coupling)
+        ]
         return torch.stack(parts, -1).flatten(1)
 
     def moments(self, block: Tensor, rows: slice) -> Tensor:
@@ -136,7 +140,7 @@ class Weighting:
                 [torch.linalg.vector_norm(block, dim=1).square_(), (block @ information)[:, 0]]
             )
         weight = self.weight[:, rows].mT
-        diagonal = weight if self.num_functions == 1 else weight * (1 - weight)
+        diagonal = weight if self.num_functions == 1 else weight - self._coupling[:, rows].mT.square()
         stripes = (block[part] for part in row_chunks(len(block), block.shape[1], block.device))
         parts = [torch.stack([stripe.square() @ diagonal, stripe @ information]) for stripe in stripes]
         return torch.cat(parts, 1).flatten(1)

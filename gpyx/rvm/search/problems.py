@@ -71,13 +71,14 @@ class Classification(Problem):
 
     Args:
         labels: `(K, n)`, ones and zeros.
+        counts: `(n,)`, a factor on each row's log-likelihood.
     """
 
     is_exact = False
 
-    def __init__(self, design: Design, labels: Tensor) -> None:
-        self.labels = labels
-        super().__init__(design, *_laplace_likelihood(labels, torch.zeros_like(labels)))
+    def __init__(self, design: Design, labels: Tensor, counts: Tensor) -> None:
+        self.labels, self._counts = labels, counts
+        super().__init__(design, *_laplace_likelihood(labels, torch.zeros_like(labels), counts))
 
     def at(self, index: Tensor, ratio: Tensor, start: Tensor | None = None) -> ActiveSet:
         """Move to the mode by Newton's method, from the weights `start` or from zero."""
@@ -86,12 +87,14 @@ class Classification(Problem):
 
         def objective(weights: Tensor) -> float:
             latent = latent_values(block, index, weights, len(self.labels))
-            return (_log_likelihood(self.labels, latent) - (weights.square() / ratio).sum() / 2).item()
+            return (
+                _log_likelihood(self.labels, latent, self._counts) - (weights.square() / ratio).sum() / 2
+            ).item()
 
         def newton_step(weights: Tensor) -> tuple[Tensor, float]:
             nonlocal active
             latent = latent_values(block, index, weights, len(self.labels))
-            self.weighting, self.targets = _laplace_likelihood(self.labels, latent)
+            self.weighting, self.targets = _laplace_likelihood(self.labels, latent, self._counts)
             sums = self.weighting.gram(block, index), self.weighting.projection(block, index)
             active = ActiveSet(index, ratio, *sums, self.targets)
             step = active.weights - weights
@@ -115,40 +118,45 @@ class Observations:
         x: `(n, d)`.
         targets: `(n,)` less their prior mean; or class labels `(K, n)`, as for `Classification`.
         noise: `(n,)`, fixed variances; or None for one variance within `noise_bounds`.
+        weights: `(n,)`. They divide that one variance, or multiply a classifier's log-likelihood.
     """
 
     x: Tensor
     targets: Tensor
     noise: Tensor | None = None
     noise_bounds: tuple[float, float] = (0.0, inf)
+    weights: Tensor | None = None
 
     @property
     def num_functions(self) -> int:
         return 1 if self.targets.dim() == 1 else len(self.targets)
 
     def subset(self, rows: Tensor) -> Observations:
-        noise = None if self.noise is None else self.noise[rows]
-        return replace(self, x=self.x[rows], targets=self.targets[..., rows], noise=noise)
+        noise, weights = (None if part is None else part[rows] for part in (self.noise, self.weights))
+        return replace(self, x=self.x[rows], targets=self.targets[..., rows], noise=noise, weights=weights)
 
     def problem(self, design: Design) -> Problem:
         if (ranks := current_ranks()) is not None:
             named = {
                 "the targets or the mean": self.targets,
                 "the noise": self.noise,
+                "the weights": self.weights,
                 "its bounds": self.noise_bounds,
             }
             ranks.require_same(self.x.device, named)
         if self.targets.dim() == 2:
-            return Classification(design, self.targets)
+            counts = torch.ones_like(self.targets[0]) if self.weights is None else self.weights
+            return Classification(design, self.targets, counts)
         targets, n = self.targets, len(self.targets)
         floor = least_noise(targets.unsqueeze(-1)).item()
         if self.noise is None:
-            weighting, log_weight = Weighting(None, targets.unsqueeze(0)), 0.0
-            lower, upper = (max(bound, floor) for bound in self.noise_bounds)
+            weight, (lower, upper) = self.weights, (max(bound, floor) for bound in self.noise_bounds)
         else:
-            weight = self.noise.clamp_min(floor).reciprocal().unsqueeze(0)
-            weighting, log_weight = Weighting(weight, weight * targets), weight.log().sum().item()
-            lower = upper = 1.0
+            weight, lower, upper = self.noise.clamp_min(floor).reciprocal(), 1.0, 1.0
+        if weight is None:
+            weighting, log_weight = Weighting(None, targets.unsqueeze(0)), 0.0
+        else:
+            weighting, log_weight = Weighting(weight[None], weight[None] * targets), weight.log().sum().item()
         square, constant = (weighting.information[0] @ targets).item(), (log_weight - n * log(2 * pi)) / 2
         return Problem(design, weighting, Targets(square, n, lower, upper, constant))
 
@@ -164,7 +172,7 @@ def latent_values(block: Tensor, index: Tensor, weights: Tensor, num_functions: 
     return (weights * (index % num_functions == function)) @ block
 
 
-def _laplace_likelihood(labels: Tensor, latent: Tensor) -> tuple[Weighting, Targets]:
+def _laplace_likelihood(labels: Tensor, latent: Tensor, counts: Tensor) -> tuple[Weighting, Targets]:
     """The second-order expansion of the log-likelihood about `latent`, `(K, n)`."""
     if len(labels) == 1:
         _, gradient, weight = Bernoulli().expected(labels, latent, latent.new_zeros(()))
@@ -172,11 +180,12 @@ def _laplace_likelihood(labels: Tensor, latent: Tensor) -> tuple[Weighting, Targ
     else:
         weight = latent.softmax(0)
         gradient, weighted = labels - weight, weight * (latent - (weight * latent).sum(0))
-    at_zero = _log_likelihood(labels, latent) - ((gradient + weighted / 2) * latent).sum()
-    return Weighting(weight, gradient + weighted), Targets(-2 * at_zero.item(), labels.shape[1], 1.0, 1.0)
+    at_zero = _log_likelihood(labels, latent, counts) - (counts * (gradient + weighted / 2) * latent).sum()
+    weighting = Weighting(counts * weight, counts * (gradient + weighted), coupling=counts.sqrt() * weight)
+    return weighting, Targets(-2 * at_zero.item(), labels.shape[1], 1.0, 1.0)
 
 
-def _log_likelihood(labels: Tensor, latent: Tensor) -> Tensor:
+def _log_likelihood(labels: Tensor, latent: Tensor, counts: Tensor) -> Tensor:
     if len(labels) == 1:
-        return Bernoulli().log_density(labels, latent).sum()
-    return (labels * latent.log_softmax(0)).sum()
+        return (counts * Bernoulli().log_density(labels, latent)).sum()
+    return (counts * labels * latent.log_softmax(0)).sum()
