@@ -31,16 +31,19 @@ from tests.test_botorch import CHECKS
 
 
 class DenseFIC(Kernel):
-    """Right while no two rows coincide."""
+    """FIC among the training rows `x`, and the base kernel among any others."""
 
-    def __init__(self, kernel):
+    def __init__(self, kernel, x):
         super().__init__()
-        self.base, self.z = kernel.base_kernel, kernel.inducing_points
+        self.base, self.z, self.x = kernel.base_kernel, kernel.inducing_points, x
 
     def forward(self, x1, x2, diag=False, **params):
-        low_rank = dense.nystrom(self.base, self.z, x1, x2)
+        if diag:
+            return self.base(x1, diag=True)
         is_same = (x1.unsqueeze(-2) == x2.unsqueeze(-3)).all(-1)
-        return self.base(x1, diag=True) if diag else low_rank.where(~is_same, self.base.outputscale)
+        left, right = (torch.isin(x[..., 0], self.x[:, 0]) for x in (x1, x2))
+        is_low_rank = (left.unsqueeze(-1) | right.unsqueeze(-2)) & ~is_same
+        return dense.nystrom(self.base, self.z, x1, x2).where(is_low_rank, self.base(x1, x2).to_dense())
 
 
 def matern():
@@ -116,8 +119,12 @@ def stock_mll_is_not_dense():
 
 
 def fic_equals_its_dense_kernel():
-    kernel = fic()
-    assert_same_acquisitions(single_task(kernel), single_task(DenseFIC(kernel)))
+    kernel, candidates = fic(), wave(18, seed=3)[0].view(3, 6, 2).requires_grad_()
+    models = single_task(kernel), single_task(DenseFIC(kernel, wave(300)[0]))
+    # A fantasy makes training rows of candidates, which the dense kernel cannot know.
+    for ours, theirs in zip(*(acquisitions(model)[:2] for model in models), strict=True):
+        dense.assert_same_with_gradients(ours(candidates), theirs(candidates), [candidates], 1e-5)
+    assert torch.autograd.gradcheck(acquisitions(models[0])[2], candidates, fast_mode=True)
 
 
 def vecchia_with_all_neighbours_is_exact():

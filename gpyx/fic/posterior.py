@@ -1,5 +1,6 @@
 """Predictions from the posterior of the weights, and their update by new rows."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from gpyx.bridge.strategy import PredictionStrategy, training_rows
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.process import Prior, product
-from gpyx.guards.checks import require_finite
+from gpyx.guards.checks import require_finite, require_small
+from gpyx.kernels.cross import cross_covariance
+from gpyx.linalg.joint import MAX_DENSE_ROWS, DenseCovariance, LazyCovariance
 from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 
@@ -26,16 +29,32 @@ class FICPosterior:
         self._coefficients = product(prior.whitener.mT, mean) * prior.scale.sqrt()[..., None, None]
 
     def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
-        chunks, source = self.prior.chunks(x), Source(self.prior, self._shrinker)
+        chunks = self.prior.chunks(x)
         parts = [product(self.prior.cross(chunk)[0].mT, self._coefficients) for chunk in chunks]
         means = torch.cat(parts, -2).to(x.dtype)
+        covariance = self._with_independent_residuals(x, means, len(chunks))
+        if not 1 < x.shape[-2] <= MAX_DENSE_ROWS or self.prior.approximation == "sr":
+            return means, covariance
+        joint = partial(self._with_residual_covariance, x.clone(), covariance)
+        # A graph must be recorded before the parameters change. Otherwise most callers want only variances.
+        return means, joint() if means.requires_grad else LazyCovariance.of(covariance.diagonal(), joint)
+
+    def _with_residual_covariance(self, x: Tensor, covariance: FICLinearOperator) -> DenseCovariance:
+        """What the inducing points leave of the kernel is correlated between nearby rows. Cost: O(t^2 u)."""
+        prior = self.prior
+        require_small(covariance.shape, "The joint covariance", "Predict at fewer sets of rows at a time.")
+        before, after = prior.parts(x, training=False)[0], covariance.parts[0].double()
+        matrix = prior.scale[..., None, None] * cross_covariance(prior.kernel, x, x)
+        matrix = (matrix - before @ before.mT + after @ after.mT).to(x.dtype)
+        return DenseCovariance(matrix.diagonal_scatter(covariance.diagonal(), dim1=-2, dim2=-1))
+
+    def _with_independent_residuals(self, x: Tensor, means: Tensor, num_chunks: int) -> FICLinearOperator:
+        source = Source(self.prior, self._shrinker)
         # Streaming saves no memory if autograd keeps the factor anyway, or if there is only one chunk.
-        if means.requires_grad or len(chunks) == 1:
+        if means.requires_grad or num_chunks == 1:
             factor, diagonal = (part.to(x.dtype) for part in source.parts(x))
-            return means, FICLinearOperator(factor, diagonal.expand(means.shape[:-1]))
-        return means, StreamedFICLinearOperator(
-            x.detach().clone(), x.new_zeros(means.shape[:-1]), source=source
-        )
+            return FICLinearOperator(factor, diagonal.expand(means.shape[:-1]))
+        return StreamedFICLinearOperator(x.detach().clone(), x.new_zeros(means.shape[:-1]), source=source)
 
 
 class FICPredictionStrategy(PredictionStrategy):

@@ -12,7 +12,7 @@ import torch
 from gpytorch import settings
 from gpytorch.kernels import InducingPointKernel, Kernel
 from gpytorch.means import ConstantMean
-from gpytorch.models import ExactGP
+from gpytorch.models import ExactGP, IndependentModelList
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -39,7 +39,7 @@ FLAT_CURVATURE, FLAT_SHARE = 1e-6, 1e-3
 
 
 def fit(
-    model: ExactGP,
+    model: ExactGP | IndependentModelList,
     *,
     progress: bool | None = None,
     standard_errors: bool = False,
@@ -55,6 +55,7 @@ def fit(
 
     Args:
         model: A ready-made model, or any `ExactGP`. Without a gpyx kernel it is factored densely.
+            The members of an `IndependentModelList` are fitted one by one, and their results added up.
         progress: Whether to show a progress bar. By default it appears on a terminal after two seconds.
         standard_errors: Whether to compute them, which takes two more gradients for each parameter.
         restricted: Whether to maximise the restricted likelihood (REML), which allows for the variance that
@@ -63,6 +64,9 @@ def fit(
             ridge, several times more may be left.
         max_steps: Give up after this many steps.
     """
+    if isinstance(model, IndependentModelList):
+        options = {"standard_errors": standard_errors, "restricted": restricted, "tolerance": tolerance}
+        return _fit_each(model, progress=progress, max_steps=max_steps, **options)
     with each_warning_once():
         with progress_bar(progress, desc="fit", unit=" steps") as bar, _differentiating(model):
             optimizer = Optimizer(model, bar, tolerance=tolerance, max_steps=max_steps, restricted=restricted)
@@ -82,6 +86,29 @@ def fit(
         message = f"The fit stopped after {result.num_steps} steps without converging. {advice}"
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return result
+
+
+def _fit_each(model: IndependentModelList, **options: Any) -> FitResult:
+    trainable = [part for member in model.models for part in member.parameters() if part.requires_grad]
+    if len(set(trainable)) < len(trainable):
+        raise ValueError(
+            "The models of this list share parameters, so they cannot be fitted one by one. Give each its "
+            "own modules, or train the list with GPyTorch's SumMarginalLogLikelihood."
+        )
+    results = [fit(member, **options) for member in model.models]
+    model.eval()
+    errors = {
+        f"models.{number}.{name}": value
+        for number, result in enumerate(results)
+        for name, value in (result.standard_errors or {}).items()
+    }
+    totals = {
+        name: sum(getattr(result, name) for result in results)
+        for name in ("log_likelihood", "num_steps", "aic", "bic")
+    }
+    return FitResult(
+        converged=all(result.converged for result in results), standard_errors=errors or None, **totals
+    )
 
 
 @singledispatch

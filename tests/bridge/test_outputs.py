@@ -207,3 +207,17 @@ def test_filling_leaves_each_member_its_own_rows(wrap):
         exact = StockGP(X[~values.isnan()], values[~values.isnan()], MaternKernel(1.5)).eval()(NEW_X)
         assert_near(mean, exact.mean, 1e-6)
         assert_near(variance, exact.variance, 1e-6)
+
+
+@each_wrapper
+def test_fit_takes_a_model_list(wrap):
+    def members():
+        return [StockGP(X, y, ScaleKernel(wrap(MaternKernel()))) for y in targets(X).T[:2]]
+
+    together, apart = gpytorch.models.IndependentModelList(*members()), members()
+    total = sum(gpyx.fit(member).log_likelihood for member in apart)
+    assert gpyx.fit(together).log_likelihood == pytest.approx(total)
+    assert_near(together(NEW_X, NEW_X)[1].mean, apart[1](NEW_X).mean)
+    together.models[1].likelihood = together.models[0].likelihood
+    with pytest.raises(ValueError, match="share parameters"):
+        gpyx.fit(together)

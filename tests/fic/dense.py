@@ -4,6 +4,7 @@ import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
 
 from gpyx.fic.kernel import FICKernel
+from gpyx.linalg import joint
 from tests.support import StockGP, wave
 
 
@@ -43,6 +44,8 @@ def posterior(base, z, x, y, noise, x_new, approximation="fic"):
     cross = nystrom(base, z, x_new, x)
     gain = cross @ matrix.inverse()
     prior = covariance(base, z, x_new, corrected=approximation != "sr")
+    if approximation != "sr" and 0 < x_new.shape[-2] <= joint.MAX_DENSE_ROWS:
+        prior = base(x_new).to_dense()
     return (gain @ y.unsqueeze(-1)).squeeze(-1), prior - gain @ cross.mT
 
 

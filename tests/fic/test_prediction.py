@@ -22,7 +22,7 @@ def dense_posterior(model, x_new):
 
 
 @pytest.mark.parametrize("approximation", APPROXIMATIONS)
-@pytest.mark.parametrize("shape", [(0,), (1,), (600,), (4, 3)])
+@pytest.mark.parametrize("shape", [(0,), (1,), (600,), (2100,), (4, 3)])
 def test_posterior_equals_dense(shape, approximation, device, monkeypatch):
     monkeypatch.setattr(cross, "CPU_CHUNK_ENTRIES", 1)
     model = small_model(approximation=approximation, device=device).eval()
@@ -62,6 +62,13 @@ def test_prediction_at_training_and_repeated_points_is_continuous():
     for x_new in (x, x[[5, 5, 2]]):
         assert_near(model(x_new).mean, model(x_new + 1e-9).mean, 1e-7)
         assert_each_near(model(x_new).variance, model(x_new + 1e-9).variance, 1e-7)
+
+
+def test_two_copies_of_a_point_are_one_value_in_many_dimensions():
+    x, y = wave(200, 10)
+    posterior = StockGP(x, y, FICKernel(matern(10), x[:20])).eval()(wave(1, 10, seed=1)[0].repeat(2, 1))
+    assert_each_near(posterior.covariance_matrix, posterior.variance.expand(2, 2))
+    assert_near(*posterior.sample(torch.Size([5])).unbind(-1), 1e-5)
 
 
 def test_samples_have_the_joint_covariance():
