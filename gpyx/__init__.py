@@ -10,6 +10,7 @@ from gpyx.bridge.mlls import ProfiledMarginalLogLikelihood
 from gpyx.bridge.output_mean import MultiOutputMean
 from gpyx.fic.active_set import select_active_set
 from gpyx.fic.kernel import FICKernel
+from gpyx.fitting.approximation import approximation_error
 from gpyx.fitting.fit import FitResult, fit
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
@@ -65,6 +66,7 @@ __all__ = [
     "VecchiaGP",
     "VecchiaKernel",
     "VecchiaLinearOperator",
+    "approximation_error",
     "fit",
     "maximin_order",
     "ordered_neighbors",

@@ -141,11 +141,12 @@ class _Vecchia(_Estimator):
         basis: Any = "constant",
         covariates: Any = None,
         ordering: str = "maximin",
-        neighbors: str = "nearest",
+        neighbors: str = "auto",
+        rank: int | None = None,
         variant: str = "response",
         options: dict[str, Any] | None = None,
     ) -> None:
-        self.kernel, self.num_neighbors, self.basis = kernel, num_neighbors, basis
+        self.kernel, self.num_neighbors, self.basis, self.rank = kernel, num_neighbors, basis, rank
         self.ordering, self.neighbors, self.variant, self.options = ordering, neighbors, variant, options
         self.covariates = covariates
 

@@ -58,18 +58,27 @@ def assert_predicts_as_saved(model, saved):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_released_checkpoint_opens_whole_and_predicts_the_same(name):
+def test_a_released_checkpoint_opens_whole_and_predicts_the_same_or_nearer_the_exact_gp(name):
     model, saved = restored(name)
     torch.testing.assert_close(*map(without_records, (model.state_dict(), saved["state"])), rtol=0, atol=0)
-    assert_predicts_as_saved(model, saved)
+    if not isinstance(model.covar_module, gpyx.VecchiaKernel):
+        assert_predicts_as_saved(model, saved)
+        return
+    prediction = model.predict(saved["new_x"])
+    model.covar_module.num_neighbors = 1000
+    exact = model.predict(saved["new_x"])
+    for field in "mean", "variance":
+        now, then = (each - getattr(exact, field) for each in (getattr(prediction, field), saved[field]))
+        assert now.norm() <= then.norm() + 1e-6 * saved[field].norm()
+        assert_near(saved[field], getattr(exact, field), 0.5)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_copies_and_pickles_predict_the_same(name):
     model, saved = restored(name)
-    model.predict(saved["new_x"])
+    prediction = model.predict(saved["new_x"])
     for other in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert_predicts_as_saved(other, saved)
+        assert_predicts_as_saved(other, saved | {"mean": prediction.mean, "variance": prediction.variance})
 
 
 def write(name):

@@ -78,7 +78,7 @@ class ConjugateGP(ReadyModel):
         if not kernel.has_lengthscale or kernel.batch_shape:
             raise ValueError("kernel must be one correlation with a lengthscale, without a ScaleKernel.")
         scaled = ScaleKernel(kernel, outputscale_constraint=Positive(torch.exp, torch.log))
-        covar_module = vecchia_kernel(data, scaled, options)
+        covar_module = vecchia_kernel(data, scaled, {"neighbors": "nearest"} | options)
         super().__init__(
             data, GaussianNoise.of(data, None), BasisMean(basis, d, schema=data.schema), covar_module
         )

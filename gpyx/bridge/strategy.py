@@ -82,6 +82,11 @@ class PredictionStrategy:
         self._posteriors: dict[tuple[torch.dtype, torch.device, str], Posterior] = {}
         self._with_trend: PredictionStrategy | None = None
 
+    @property
+    def training_data(self) -> tuple[Tensor, ...]:
+        """The arguments of the kernel's `condition`."""
+        return self._observed(*self._data)
+
     def with_columns(self, columns: Tensor) -> Self:
         """A copy whose `predict` treats `columns`, `(*batch, n, k)`, as further targets."""
         *rest, residuals = self._data

@@ -1,40 +1,72 @@
-"""What a `VecchiaKernel`'s defaults stand for, given the data. It is decided here alone."""
+"""What a `VecchiaKernel`'s defaults stand for. All that needs no look at the kernel's values is decided here;
+`scheme/auto.py` fills in the rest.
+"""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gpyx.vecchia.graph.rules import GraphRule
+from gpyx.vecchia.predict.conditioning import Request
+from gpyx.vecchia.scheme.auto import MAX_EXACT_ROWS, Remedy
+from gpyx.vecchia.scheme.cache import Wish
 
 VARIANTS = ("response", "latent", "sgv")
-PREDICTIONS = ("nearest", "latent", "sgv", "response_first")
+LATENT_PREDICTIONS = ("latent", "sgv", "response_first")
+PREDICTIONS = ("multiscale", "nearest", "exact", *LATENT_PREDICTIONS)
 
 MAX_ROWS_FOR_LATENT = 800
 """For non-Gaussian data. Up to here fill-in costs little, and saves most of SGV's Newton steps."""
 
-MAX_ENTRIES_TO_FILL = {1: 30_000_000, 2: 1_500_000, 3: 300_000, 4: 60_000}
-"""By dimension, the n m up to which the latent posterior's fill-in takes some seconds at most."""
+MIN_PREDICTION_NEIGHBORS, MOST_ADDED_FOR_PREDICTION = 24, 60
 
 
-class Data(NamedTuple):
-    """What the choices depend on."""
+@dataclass
+class Latest:
+    """The training data that a kernel has last seen, and how it has last predicted."""
 
-    num_rows: int
-    num_dims: int  # of the kernel's metric
-    is_gaussian: bool
-
-
-class Choices(NamedTuple):
-    variant: str
-    prediction: str
+    num_rows: int = 0
+    is_gaussian: bool = True
+    predictor: str = ""
 
 
-def choose(variant: str, prediction: str | None, rule: GraphRule, data: Data) -> Choices:
-    """Resolve the options as the user gave them."""
-    if variant == "response" and not data.is_gaussian:
-        # Conditioning on observations is defined for Gaussian ones only.
-        variant = "latent" if data.num_rows <= MAX_ROWS_FOR_LATENT else "sgv"
-    if prediction is None:
-        # In gaps SGV's own posterior can have a hundred times the prior's variance, so it is no default.
-        is_cheap = data.num_rows * rule.num_neighbors <= MAX_ENTRIES_TO_FILL[min(data.num_dims, 4)]
-        is_latent = variant == "latent" or (variant == "sgv" and (is_cheap or rule.is_nested(data.num_dims)))
-        prediction = "latent" if is_latent else "nearest"
-    return Choices(variant, prediction)
+def variant_for(variant: str, data: Latest) -> str:
+    if variant != "response" or data.is_gaussian:
+        return variant
+    # Conditioning on observations is defined for Gaussian ones only.
+    return "latent" if data.num_rows <= MAX_ROWS_FOR_LATENT else "sgv"
+
+
+def request_for(
+    rule: GraphRule, rank: int | None, variant: str, kind: str | None, count: int | None
+) -> Request:
+    """How to predict, from the options as the user gave them."""
+    m, is_auto, is_default = rule.num_neighbors, rule.is_named("auto"), count is None
+    if kind is None:
+        # A named rule with a given count is a textbook model.
+        kind = (
+            "latent" if variant == "latent" else "multiscale" if rule.is_adaptive or is_default else "nearest"
+        )
+    if count is None:
+        count = max(MIN_PREDICTION_NEIGHBORS, m + min(m, MOST_ADDED_FOR_PREDICTION))
+        # SGV is chosen for noisy data, where more rows count, and a named rule gets no knots for that.
+        count *= 2 if variant == "sgv" and not is_auto else 1
+    # With so few rows, one factorisation of them all is cheaper than one for each new row.
+    few = MAX_EXACT_ROWS if is_auto else min(4 * count, MAX_EXACT_ROWS // 2)
+    max_dense_rows = max(count, few if is_default else 0, m + 1 if isinstance(rule.neighbors, str) else 0)
+    has_maximin_order = rule.follows_metric and isinstance(rule.ordering, str) and rule.ordering == "maximin"
+    return Request(
+        kind, count, max_dense_rows, has_maximin_order, is_auto and rank is None, is_auto and is_default
+    )
+
+
+def wish_for(rule: GraphRule, rank: int | None, *, is_rough: bool) -> Wish:
+    """For the response variant. A rough scheme is for the first stages of a fit."""
+    is_auto = rule.is_named("auto")
+    remedy = Remedy(
+        None if is_auto and rank is None else rank or 0, None if is_auto else rule.is_named("informative")
+    )
+    return Wish(Remedy() if is_rough else remedy, rule.is_adaptive, is_auto and rank is None)
+
+
+def graph_only(rule: GraphRule) -> Wish:
+    """For those who need one plan over all the rows, and nothing else: minibatches and latent values."""
+    return Wish(Remedy(0, rule.is_named("informative")))

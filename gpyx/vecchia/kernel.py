@@ -1,8 +1,10 @@
 """The kernel that turns an `ExactGP` into a Vecchia GP."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
+from statistics import fmean
 from typing import Any, Self
 
 import torch
@@ -14,48 +16,51 @@ from torch import Tensor
 
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
-from gpyx.guards.checks import checked_count, require_choice
-from gpyx.kernels.tree import metric_coordinates
+from gpyx.guards.checks import checked_count, require_choice, require_small
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.observations.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.parallel.ranks import Ranks, current_ranks
-from gpyx.vecchia.choices import PREDICTIONS, VARIANTS, Choices, Data, choose
+from gpyx.vecchia import choices
 from gpyx.vecchia.factor.batch import Batch
-from gpyx.vecchia.factor.operator import VecchiaLinearOperator
-from gpyx.vecchia.factor.plan import Plan, PlanCache
-from gpyx.vecchia.factor.shards import ShardCache, sharded_inv_gram_logdet
+from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.rules import GraphRule
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
-from gpyx.vecchia.predict.latent import LatentPosterior
-from gpyx.vecchia.predict.posterior import ResponsePosterior, VecchiaStrategy
+from gpyx.vecchia.predict.conditioning import Request, on_latent_values, on_observations
+from gpyx.vecchia.predict.exact import require_solvable
+from gpyx.vecchia.predict.posterior import VecchiaPosterior
+from gpyx.vecchia.scheme.cache import Scheme, SchemeCache, Wish
+from gpyx.vecchia.scheme.likelihood import inv_gram_logdet
+from gpyx.vecchia.scheme.operator import covariance_operator
+from gpyx.vecchia.scheme.shards import ShardCache
 
 
 class VecchiaKernel(ApproximationKernel):
     """Conditions each row on a few earlier ones: p(y) = prod_i p(y_i | y_N(i)) (Vecchia 1988).
 
-    Wrap the whole kernel of an `ExactGP` in it, `ScaleKernel` included. A loss and its gradient cost
-    O(n m^3) time and O(n m) memory, and m >= n - 1 gives the exact GP.
+    Wrap the whole kernel of an `ExactGP` in it, `ScaleKernel` included. With u knots, a loss and its gradient
+    cost O(n (m^3 + m^2 u + u^2)) time and O(n (m + u)) memory at most, and m >= n - 1 gives the exact GP.
 
-    The plan (the order and the neighbours) follows the base kernel's metric. It is rebuilt when the inputs
-    change, or when learned lengthscales or features have moved enough to matter.
+    The plan (the order, the neighbours and the knots) follows the base kernel. It is rebuilt when the inputs
+    change, or when learned parameters or features have moved enough to matter.
 
     Args:
         base_kernel: Any GPyTorch kernel with one output a row.
         num_neighbors: m.
         ordering: `"maximin"`, `"random"`, `"coordinate"`, `"none"`, or indices whose entry i is the row at
             position i.
-        neighbors: `"nearest"`, `"previous"`, `"grouped"`, `"mra"`, `"mesh"`, or an `(n, m)` table of earlier
-            positions, padded with -1.
+        neighbors: `"auto"` adds knots and selection where it estimates that the nearest rows fall short of
+            the exact GP. Or a fixed rule: `"informative"`, `"nearest"`, `"previous"`, `"grouped"`, `"mra"`,
+            `"mesh"`, or an `(n, m)` table of earlier positions, padded with -1.
+        rank: u, the most knots of the low-rank part. By default automatic with `"auto"`, and otherwise 0.
         variant: What a row is conditioned on: its neighbours' observations (`"response"`), their latent
             values (`"latent"`), or as many latent values as cause no fill-in (`"sgv"`).
-        prediction: Condition test points on the `"nearest"` observations, or on the latent values under the
-            `"latent"`, `"sgv"` or `"response_first"` posterior. By default the response variant takes the
-            first, and the latent variant its own. SGV takes the latent one while its fill-in is cheap, and
-            otherwise the nearest observations, three times as many as usual.
-        num_prediction_neighbors: The observations that a test point is conditioned on, by default about
-            2 m. It also gets a third as many earlier test points.
+        prediction: Condition new rows on observations at several scales (`"multiscale"`) or on the
+            `"nearest"`; on the latent values under the `"latent"`, `"sgv"` or `"response_first"` posterior;
+            or find the `"exact"` GP's means, at O(n^2). The latent variant's default is its own posterior.
+        num_prediction_neighbors: The nearest observations that a new row is conditioned on. By default
+            about 2 m, which `"auto"` raises where that is needed.
         active_dims: The columns to pass to the base kernel.
         **neighbor_options: `max_block_size` for `"grouped"`; `num_levels`, `num_splits` and `num_knots` for
             `"mra"`; `num_cells` for `"mesh"`. See `GraphRule`.
@@ -69,7 +74,8 @@ class VecchiaKernel(ApproximationKernel):
         num_neighbors: int = 30,
         *,
         ordering: Any = "maximin",
-        neighbors: Any = "nearest",
+        neighbors: Any = "auto",
+        rank: int | None = None,
         variant: str = "response",
         prediction: str | None = None,
         num_prediction_neighbors: int | None = None,
@@ -77,19 +83,22 @@ class VecchiaKernel(ApproximationKernel):
         **neighbor_options: Any,
     ) -> None:
         super().__init__(base_kernel, active_dims=active_dims)
-        require_choice(variant, "variant", VARIANTS)
+        require_choice(variant, "variant", choices.VARIANTS)
         if prediction is not None:
-            require_choice(prediction, "prediction", PREDICTIONS)
+            require_choice(prediction, "prediction", choices.PREDICTIONS)
         self.variant, self.prediction = variant, prediction
-        self._data: Data | None = None
-        self.plans = PlanCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
+        self.rank = None if rank is None else checked_count(rank, "rank")
+        require_small((rank or 0, rank or 0), "The knots' covariance", "Use a lower rank.")
+        if rank and variant != "response":
+            raise ValueError(f"rank needs the response variant; got variant={variant!r}.")
+        self.plans = SchemeCache(GraphRule(num_neighbors, ordering, neighbors, **neighbor_options))
         # Apart from `plans`, so that a rank that works alone for a while stays in step with the others.
         self.shards = ShardCache(self.plans.rule)
-        if num_prediction_neighbors is not None:
-            num_prediction_neighbors = max(
-                1, checked_count(num_prediction_neighbors, "num_prediction_neighbors")
-            )
-        self._num_prediction_neighbors = num_prediction_neighbors
+        count = num_prediction_neighbors
+        self._count = None if count is None else max(1, checked_count(count, "num_prediction_neighbors"))
+        self._is_rough = False
+        # An object of its own, since for several outputs the bridge works on shallow copies of the kernel.
+        self._latest = choices.Latest()
 
     @property
     def num_neighbors(self) -> int:
@@ -102,8 +111,8 @@ class VecchiaKernel(ApproximationKernel):
 
     @property
     def num_prediction_neighbors(self) -> int:
-        m = self.num_neighbors
-        return self._num_prediction_neighbors or max(10, min(2 * m, m + 60))
+        """Before `"auto"` raises it."""
+        return self._request.num_nearest
 
     def freeze_plan(self, frozen: bool = True) -> Self:
         """Keep the plan while the inputs keep their shape, so that the loss is smooth, as L-BFGS needs."""
@@ -121,64 +130,88 @@ class VecchiaKernel(ApproximationKernel):
         with self.plans.holding(), self.shards.holding():
             yield
 
-    def resolve(self, x: Tensor, *, is_gaussian: bool = True) -> Choices:
-        """What the defaults stand for on these training inputs, `(*batch, n, d)`. `repr` then shows it."""
-        with torch.no_grad():
-            num_dims = metric_coordinates(self.base_kernel, x[..., :1, :]).shape[-1]
-        self._data = Data(x.shape[-2], num_dims, is_gaussian)
-        return choose(self.variant, self.prediction, self.plans.rule, self._data)
-
-    def extra_repr(self) -> str:
-        variant, prediction = self.variant, self.prediction
-        if self._data is not None:
-            variant, prediction = choose(variant, prediction, self.plans.rule, self._data)
-        return f"num_neighbors={self.num_neighbors}, {variant=}, {prediction=}"
+    @contextmanager
+    def roughly(self) -> Iterator[None]:
+        """A context without knots and selection, in which a fit gets near its optimum cheaply."""
+        was_rough, self._is_rough = self._is_rough, True
+        try:
+            yield
+        finally:
+            self._is_rough = was_rough
 
     def is_stale(self) -> bool:
         return (self.plans if current_ranks() is None else self.shards).is_stale
 
+    def resolve(self, x: Tensor, *, is_gaussian: bool = True) -> str:
+        """The variant for these training inputs, `(*batch, n, d)`. `repr` then shows it."""
+        self._latest.num_rows, self._latest.is_gaussian = x.shape[-2], is_gaussian
+        return choices.variant_for(self.variant, self._latest)
+
+    def extra_repr(self) -> str:
+        """The options as they were last resolved; in a batch, for its first member."""
+        rule, variant = self.plans.rule, choices.variant_for(self.variant, self._latest)
+        neighbors, rank = rule.neighbors if isinstance(rule.neighbors, str) else "given", self.rank
+        for scheme in (self.plans.latest or self.shards.latest)[:1]:
+            neighbors, rank = scheme.neighbors if rule.is_adaptive else neighbors, len(scheme.knots)
+        prediction = f"prediction={self._request.kind!r}{self._latest.predictor}"
+        return f"num_neighbors={self.num_neighbors}, {neighbors=}, {rank=}, {variant=}, {prediction}"
+
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
         batch, ranks = Batch(self.base_kernel, x, noise, scale), current_ranks()
-        if ranks is None or not self._is_response(batch):
-            return self._covariance(batch)
-        recipe = Recipe(partial(self._sum_over, ranks, batch), partial(self._covariance, batch))
-        return ShardedLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
-
-    def _sum_over(self, ranks: Ranks, batch: Batch, columns: Tensor) -> tuple[Tensor, Tensor]:
-        shards = self.shards.for_batch(batch, ranks, is_exact=not self.training)
-        return sharded_inv_gram_logdet(batch, shards, ranks, columns)
-
-    def _covariance(self, batch: Batch) -> LinearOperator:
-        if self._is_response(batch):
-            plans = self._plans_of(batch)
-            weights = [
-                member.take(plan.rows).factor(plan.pattern).weights.to(batch.x.dtype)
-                for member, plan in zip(batch, plans, strict=True)
-            ]
-            covariance = VecchiaLinearOperator.from_members(batch.members, plans, weights)
-        else:
+        self.resolve(x)
+        if not self._is_response(batch):
             systems = self._systems(batch, self.variant)
-            plans, weights = [system.plan for system in systems], [system.weights for system in systems]
-            covariance = LatentVecchiaLinearOperator.from_members(
-                batch.members, plans, weights, batch.x.dtype
+            parts = [system.plan for system in systems], [system.weights for system in systems]
+            return batch.expanded(LatentVecchiaLinearOperator.from_members(batch.members, *parts, x.dtype))
+        if ranks is not None:
+            recipe = Recipe(
+                partial(self._sum_over, ranks, batch),
+                lambda: covariance_operator(batch, self._schemes(batch)),
             )
-        return (
-            covariance if covariance.batch_shape == batch.shape else covariance.expand(*batch.shape, -1, -1)
-        )
+        else:
+            schemes = self._schemes(batch)
+            if all(scheme.is_plain for scheme in schemes):
+                return covariance_operator(batch, schemes)
+            # The knots' features need not all be in memory at once for the likelihood.
+            whole = partial(covariance_operator, batch, schemes)
+            recipe = Recipe(partial(inv_gram_logdet, batch, schemes, None), whole)
+        return ShardedLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
 
     def condition(
         self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
     ) -> Posterior:
+        # A detached posterior keeps its own parameters: its factors fit no others.
+        base = (
+            self.base_kernel if torch.is_grad_enabled() else deepcopy(self.base_kernel).requires_grad_(False)
+        )
+        self.resolve(x, is_gaussian=is_gaussian)
+        batch, request = Batch(base, x, noise, scale), self._request
+        if request.kind == "exact":
+            require_solvable(x.shape[-2])
+        if request.kind in choices.LATENT_PREDICTIONS and not self._is_exact(batch):
+            systems = self._systems(batch, request.kind)
+            makers = [partial(on_latent_values, *pair, request) for pair in zip(batch, systems, strict=True)]
+        else:
+            has_use = self.plans.rule.is_adaptive or self.rank or request.kind == "exact"
+            has_use = has_use and x.shape[-2] > request.max_dense_rows
+            schemes: Sequence[Any] = self._schemes(batch) if has_use else [None] * len(batch.kernels)
+            makers = [partial(on_observations, *pair, request) for pair in zip(batch, schemes, strict=True)]
+        posterior = VecchiaPosterior(batch.members, columns, makers)
+        self._latest.predictor = f" ({posterior.parts[0].regressor})"
+        return posterior
+
+    @torch.no_grad()
+    def approximation_error(self, x: Tensor, noise: Tensor, scale: Tensor) -> float:
         batch = Batch(self.base_kernel, x, noise, scale)
-        (variant, kind), count = self.resolve(x, is_gaussian=is_gaussian), self.num_prediction_neighbors
-        if (variant, kind, self.prediction, self._num_prediction_neighbors) == ("sgv", "nearest", None, None):
-            # Such models are chosen for noisy data, where many more rows inform each point.
-            count = max(count, min(3 * count, 180))
-        if kind == "nearest" or self._is_exact(batch):
-            # Points in gaps would get all of so few rows anyway, so one factorisation may serve all.
-            is_small = self._num_prediction_neighbors is None and columns.shape[-2] <= min(4 * count, 256)
-            return ResponsePosterior(batch, columns, count, is_small)
-        return LatentPosterior(self._systems(batch, kind), batch, columns, count)
+        wish = (
+            self._wish
+            if self._latest.is_gaussian and self._is_response(batch)
+            else choices.graph_only(self.plans.rule)
+        )
+        pairs = zip(self.plans.get(list(batch), wish, is_exact=not self.training), batch, strict=True)
+        return fmean(
+            scheme.measured_error(own) if scheme.error is None else scheme.error for scheme, own in pairs
+        )
 
     def prediction_strategy(
         self,
@@ -187,13 +220,38 @@ class VecchiaKernel(ApproximationKernel):
         train_labels: Tensor,
         likelihood: Likelihood,
     ) -> PredictionStrategy:
-        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else VecchiaStrategy
+        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else PredictionStrategy
         return kind(train_inputs, train_prior_dist, train_labels, likelihood)
 
     def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: tuple[int, ...]) -> list[LatentPrior]:
         """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
         batch = Batch(self.base_kernel, x, x.new_ones(*batch_shape, x.shape[-2]), scale)
-        return self._priors_under(batch, self.resolve(x, is_gaussian=False).variant)
+        return self._priors_under(batch, self.resolve(x, is_gaussian=False))
+
+    def plain_plans(self, batch: Batch, *, is_exact: bool) -> list[Plan]:
+        """Each member's graph over all its rows, without knots."""
+        schemes = self.plans.get(list(batch), choices.graph_only(self.plans.rule), is_exact=is_exact)
+        return [scheme.plan for scheme in schemes]
+
+    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
+        # The approximation belongs to a set of noisy observations, and not to a pair of inputs.
+        return self.base_kernel(x1, x2).to_dense()
+
+    @property
+    def _wish(self) -> Wish:
+        return choices.wish_for(self.plans.rule, self.rank, is_rough=self._is_rough)
+
+    @property
+    def _request(self) -> Request:
+        return choices.request_for(self.plans.rule, self.rank, self.variant, self.prediction, self._count)
+
+    def _schemes(self, batch: Batch) -> list[Scheme]:
+        return self.plans.get(list(batch), self._wish, is_exact=not self.training)
+
+    def _sum_over(self, ranks: Ranks, batch: Batch, columns: Tensor) -> tuple[Tensor, Tensor]:
+        schemes = self.shards.for_batch(batch, ranks, self._wish, is_exact=not self.training)
+        ranks.require_same(columns.device, {"the targets or the mean": columns})
+        return inv_gram_logdet(batch, schemes, ranks, columns)
 
     def _priors_under(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
@@ -202,8 +260,8 @@ class VecchiaKernel(ApproximationKernel):
                 "gpyx.sharded() needs variant='response' and Gaussian noise. The 'latent' and 'sgv' variants "
                 "and LaplaceLikelihood factor one sparse matrix for all rows: run them in one process."
             )
-        priors = []
-        for (kernel, x, _, scale), plan in zip(batch, self._plans_of(batch), strict=True):
+        priors, plans = [], self.plain_plans(batch, is_exact=not self.training)
+        for (kernel, x, _, scale), plan in zip(batch, plans, strict=True):
             if variant == "response_first":
                 points, count = kernel.point_set(x), min(max(self.num_neighbors, 1), len(x))
                 layout = response_first_plan(
@@ -218,16 +276,9 @@ class VecchiaKernel(ApproximationKernel):
         pairs = zip(self._priors_under(batch, variant), batch, strict=True)
         return [prior.given_noise(member.noise[prior.plan.rows]) for prior, member in pairs]
 
-    def _plans_of(self, batch: Batch) -> list[Plan]:
-        return self.plans.get(batch.kernels, batch.inputs, is_exact=not self.training)
-
     def _is_exact(self, batch: Batch) -> bool:
         return self.num_neighbors >= batch.x.shape[-2] - 1 and isinstance(self.plans.rule.neighbors, str)
 
     def _is_response(self, batch: Batch) -> bool:
         """The variants coincide without noise or with all neighbours, and the response one is cheapest."""
         return self.variant == "response" or self._is_exact(batch) or not batch.noise.any()
-
-    def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
-        # The approximation belongs to a set of noisy observations, and not to a pair of inputs.
-        return self.base_kernel(x1, x2).to_dense()

@@ -104,7 +104,7 @@ class MinibatchMarginalLogLikelihood(ExactMarginalLogLikelihood):
         plans = self._find_kernel().plans
         is_due = self.refresh_every is not None and self._rows_seen >= self.refresh_every * n
         is_moved = list(map(id, self._inputs)) != list(map(id, self.model.train_inputs))
-        if is_due or is_moved or plans.is_empty:
+        if is_due or is_moved or not plans.latest:
             self._read_plans()
 
     @torch.no_grad()
@@ -125,7 +125,7 @@ class MinibatchMarginalLogLikelihood(ExactMarginalLogLikelihood):
             features = torch.cat(parts, -2)
         require_finite(features, "the inputs")
         batch = self._batch(covariance, features, torch.cat(chunks))
-        self._plans = covariance.kernel.plans.get(batch.kernels, batch.inputs, is_exact=True)
+        self._plans = covariance.kernel.plain_plans(batch, is_exact=True)
         self._inputs, self._extreme_rows, self._rows_seen = tuple(model.train_inputs), extreme, 0
         if (mean := find_basis_mean(model)) is not None:
             profiled_log_prob(self.likelihood(model.forward(*self._inputs), *self._inputs), targets, mean)

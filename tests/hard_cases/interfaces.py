@@ -13,7 +13,9 @@ from gpyx.sklearn import FICRegressor, RVMRegressor, VecchiaRegressor
 from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
 
 METHODS = {
-    "response": {"num_neighbors": 10},
+    "auto": {},
+    "response": {"num_neighbors": 10, "neighbors": "nearest"},
+    "knots": {"num_neighbors": 6, "neighbors": "informative", "rank": 12},
     "sgv": {"num_neighbors": 10, "variant": "sgv"},
     "latent": {"num_neighbors": 10, "variant": "latent"},
     "grouped": {"num_neighbors": 8, "neighbors": "grouped"},

@@ -17,6 +17,11 @@ def matern(nu=1.5, lengthscale=0.3, outputscale=1.3, **options):
     return kernel
 
 
+def plain(base_kernel, *arguments, neighbors="nearest", **options):
+    """Textbook Vecchia. The default would be exact on so few rows as most tests have."""
+    return gpyx.VecchiaKernel(base_kernel, *arguments, neighbors=neighbors, **options)
+
+
 def reference_kernel(case):
     return matern(float(case["nu"]), case["lengthscale"], case.get("outputscale", 1.0))
 

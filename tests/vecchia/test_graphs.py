@@ -20,6 +20,7 @@ from tests.vecchia.oracles import (
     graph_of,
     log_density,
     matern,
+    plain,
     reference_kernel,
     vecchia_covariance,
 )
@@ -148,7 +149,7 @@ def test_stored_groups_give_the_likelihood_of_gpgp(backend, monkeypatch):
     graph = Graph.from_blocks(case["order"], case["group"].numpy(), case["group_points"].numpy())
     assert_valid(graph)
     monkeypatch.setattr(GraphRule, "build", lambda rule, points: graph)
-    kernel, mean = gpyx.VecchiaKernel(reference_kernel(case)), gpyx.BasisMean(lambda x: case["design"])
+    kernel, mean = plain(reference_kernel(case)), gpyx.BasisMean(lambda x: case["design"])
     model = StockGP(case["x"], case["y"], kernel, mean=mean, noise=float(case["noise"]))
     value = log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)
     assert_near(value, case["grouped_loglik_profile"], 1e-8)
@@ -201,7 +202,7 @@ def dense_covariance(kernel, noise, x, order, neighbors, variant):
 def test_likelihood_and_gradients_match_dense_algebra_on_the_graph(rule, variant, backend, device):
     x, y = (part.to(device) for part in wave(90))
     base = matern(1.5, [0.2, 0.3])
-    model = StockGP(x, y, gpyx.VecchiaKernel(base, 8, neighbors=rule, variant=variant))
+    model = StockGP(x, y, plain(base, 8, neighbors=rule, variant=variant))
     graph = build(x / base.base_kernel.lengthscale.detach(), 8, rule)
     assert all(part.device == x.device for part in graph)
     covariance = dense_covariance(base, model.likelihood.noise, x, graph.order, graph.neighbors, variant)
@@ -215,13 +216,13 @@ def test_likelihood_and_gradients_match_dense_algebra_on_the_graph(rule, variant
 @pytest.mark.parametrize(("n", "m"), [(1, 0), (1, 1), (2, 1), (25, 24), (25, 40)])
 def test_enough_neighbors_give_the_exact_gp(rule, variant, n, m):
     x, y = wave(n)
-    model = StockGP(x, y, gpyx.VecchiaKernel(matern(), m, neighbors=rule, variant=variant))
+    model = StockGP(x, y, plain(matern(), m, neighbors=rule, variant=variant))
     assert_near(log_likelihood(model), log_likelihood(StockGP(x, y, matern())), 1e-8)
 
 
 def test_one_level_with_latent_knots_is_fic(backend):
     x, y = wave(120)
-    kernel = gpyx.VecchiaKernel(matern(), 12, neighbors="mra", num_levels=1, variant="latent")
+    kernel = plain(matern(), 12, neighbors="mra", num_levels=1, variant="latent")
     knots = x[gpyx.maximin_order(x)[:12]]
     model, fic = StockGP(x, y, kernel), StockGP(x, y, FICKernel(matern(), knots))
     actual, expected = log_likelihood(model), log_likelihood(fic)
@@ -231,7 +232,7 @@ def test_one_level_with_latent_knots_is_fic(backend):
 
 def test_cells_by_column_ignore_the_lengthscales_and_survive_pickling():
     x, y = wave(100)
-    kernel = gpyx.VecchiaKernel(matern(1.5, [0.01, 1]), neighbors="mesh", num_cells=np.array([2, 5]))
+    kernel = plain(matern(1.5, [0.01, 1]), neighbors="mesh", num_cells=np.array([2, 5]))
     order, neighbors = graph_of(pickle.loads(pickle.dumps(StockGP(x, y, kernel))))
     expected = build(x, 30, "mesh", num_cells=(2, 5))
     assert torch.equal(order, expected.order) and torch.equal(neighbors, expected.neighbors.long())
@@ -253,14 +254,14 @@ def test_cells_by_column_ignore_the_lengthscales_and_survive_pickling():
 )
 def test_bad_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
-        log_likelihood(StockGP(*wave(20_000), gpyx.VecchiaKernel(matern(), ordering="none", **options)))
+        log_likelihood(StockGP(*wave(20_000), plain(matern(), ordering="none", **options)))
 
 
 @pytest.mark.parametrize("rule", RULES)
 def test_small_problems_need_no_compiler(rule, monkeypatch):
     requested = set()
     monkeypatch.setattr(backends, "import_module", lambda name: requested.add(name) or import_module(name))
-    log_likelihood(StockGP(*wave(800), gpyx.VecchiaKernel(matern(), neighbors=rule))).backward()
+    log_likelihood(StockGP(*wave(800), plain(matern(), neighbors=rule))).backward()
     assert requested == {"gpyx.vecchia.backends.torch"}
 
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 from gpytorch.kernels import RQKernel
 
-import gpyx
 from gpyx.vecchia.backends.numba import pieces
 from tests.support import StockGP, assert_near, log_likelihood, wave
-from tests.vecchia.oracles import gradients, matern
+from tests.vecchia.oracles import gradients, matern, plain
 
 
 @pytest.mark.parametrize(
@@ -15,7 +14,7 @@ from tests.vecchia.oracles import gradients, matern
 )
 def test_tiny_pieces_give_the_result_of_whole_loops(variant, base, d, monkeypatch):
     def results():
-        model = StockGP(*wave(1000, d), gpyx.VecchiaKernel(base(), 6, variant=variant))
+        model = StockGP(*wave(1000, d), plain(base(), 6, variant=variant))
         value = log_likelihood(model)
         covariance = model.likelihood(model(*model.train_inputs)).lazy_covariance_matrix.evaluate_kernel()
         return value, gradients(value, model), covariance @ torch.eye(1000, 3).double()

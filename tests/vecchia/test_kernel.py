@@ -10,6 +10,7 @@ from gpytorch import kernels
 from gpytorch.test import base_kernel_test_case as contract
 
 import gpyx
+from gpyx.vecchia.predict import joint
 from tests.support import (
     LargestTensor,
     StockGP,
@@ -19,7 +20,7 @@ from tests.support import (
     log_likelihood,
     wave,
 )
-from tests.vecchia.oracles import gradients, graph_of, log_density, matern, vecchia_covariance
+from tests.vecchia.oracles import gradients, graph_of, log_density, matern, plain, vecchia_covariance
 
 
 class IgnoresDiag(kernels.Kernel):
@@ -47,7 +48,7 @@ BASE_KERNELS = {
 
 class TestContract(contract.BaseKernelTestCase, unittest.TestCase):
     def create_kernel_no_ard(self, **options):
-        return gpyx.VecchiaKernel(kernels.RBFKernel(**options))
+        return plain(kernels.RBFKernel(**options))
 
     def create_kernel_ard(self, num_dims, **options):
         return self.create_kernel_no_ard(ard_num_dims=num_dims, **options)
@@ -57,7 +58,7 @@ class TestContract(contract.BaseKernelTestCase, unittest.TestCase):
 def test_any_base_kernel_gives_the_dense_definition_and_its_gradients(name, backend, device):
     x, y = (part.to(device) for part in wave(50))
     base = BASE_KERNELS[name]()
-    model = StockGP(x.requires_grad_(), y, gpyx.VecchiaKernel(base, 6), mean=gpytorch.means.LinearMean(2))
+    model = StockGP(x.requires_grad_(), y, plain(base, 6), mean=gpytorch.means.LinearMean(2))
     actual = log_likelihood(model)
     dense = base(x, x + 0).to_dense() + model.likelihood.noise * torch.eye(50).to(x)
     expected = log_density(vecchia_covariance(dense, *graph_of(model)), y - model.mean_module(x))
@@ -68,7 +69,7 @@ def test_any_base_kernel_gives_the_dense_definition_and_its_gradients(name, back
 @pytest.mark.parametrize(("n", "m"), [(1, 0), (1, 30), (2, 1), (60, 59), (60, 65), (300, 299)])
 def test_all_neighbors_give_the_exact_gp(n, m, backend):
     (x, y), new_x = wave(n), wave(7, seed=1)[0].requires_grad_()
-    models = StockGP(x, y, gpyx.VecchiaKernel(matern(), m)), StockGP(x, y, matern())
+    models = StockGP(x, y, plain(matern(), m)), StockGP(x, y, matern())
     assert_near(*(log_likelihood(model) for model in models))
     assert_near(*(gradients(log_likelihood(model), model) for model in models))
     actual, expected = (model.eval()(new_x) for model in models)
@@ -79,12 +80,12 @@ def test_all_neighbors_give_the_exact_gp(n, m, backend):
     )
 
 
-def test_blocks_of_all_rows_predict_as_the_exact_gp(backend, monkeypatch):
-    monkeypatch.setattr(gpyx.vecchia.predict.posterior, "MAX_EXACT_ROWS", 0)
+def test_a_sparse_chain_of_all_new_rows_predicts_as_the_exact_gp(backend, monkeypatch):
+    monkeypatch.setattr(joint, "MAX_DENSE_ROWS", 0)
     (x, y), new_x = wave(60), wave(7, seed=1)[0]
-    actual, expected = (StockGP(x, y, k).eval()(new_x) for k in (gpyx.VecchiaKernel(matern(), 59), matern()))
+    actual, expected = (StockGP(x, y, k).eval()(new_x) for k in (plain(matern(), 59), matern()))
     assert_near(actual.mean, expected.mean, 1e-7)
-    assert_covariance_near(actual.covariance_matrix, expected.covariance_matrix, 1e-7)
+    assert_covariance_near(actual.covariance_matrix, expected.covariance_matrix, joint.LINK_NOISE)
 
 
 def test_many_points_from_few_rows_have_settled_variances_that_their_samples_share():
@@ -98,37 +99,35 @@ def test_many_points_from_few_rows_have_settled_variances_that_their_samples_sha
 
 def test_a_wrong_diagonal_is_noticed_among_rows_that_lie_close():
     x = torch.linspace(0, 1, 900).double().unsqueeze(-1)
-    user, plain = AssumesEqualInputs(), AssumesEqualInputs.__base__()
-    values = [log_likelihood(StockGP(x, x[:, 0].sin(), gpyx.VecchiaKernel(k, 5))) for k in (user, plain)]
+    user, honest = AssumesEqualInputs(), AssumesEqualInputs.__base__()
+    values = [log_likelihood(StockGP(x, x[:, 0].sin(), plain(k, 5))) for k in (user, honest)]
     assert_near(*values)
 
 
 def test_no_neighbors_give_independent_rows(backend):
     x, y = wave(20)
     expected = log_density(1.4 * torch.eye(20).double(), y)
-    assert_near(log_likelihood(StockGP(x, y, gpyx.VecchiaKernel(matern(), 0))), expected)
+    assert_near(log_likelihood(StockGP(x, y, plain(matern(), 0))), expected)
 
 
 def test_named_orderings_and_the_previous_rule(backend):
     x, y = wave(40)
     orders = {}
     for ordering in ("maximin", "random", "coordinate", "none"):
-        orders[ordering], neighbors = graph_of(
-            StockGP(x, y, gpyx.VecchiaKernel(matern(), 4, ordering=ordering))
-        )
+        orders[ordering], neighbors = graph_of(StockGP(x, y, plain(matern(), 4, ordering=ordering)))
         assert torch.equal(neighbors, gpyx.ordered_neighbors(x[orders[ordering]], 4))
     assert torch.equal(orders["maximin"], gpyx.maximin_order(x))
     assert torch.equal(orders["coordinate"], x[:, 0].argsort())
     assert orders["none"].tolist() == sorted(orders["random"].tolist()) != orders["random"].tolist()
-    _, neighbors = graph_of(StockGP(x, y, gpyx.VecchiaKernel(matern(), 3, neighbors="previous")))
+    _, neighbors = graph_of(StockGP(x, y, plain(matern(), 3, neighbors="previous")))
     assert neighbors[[1, 30]].tolist() == [[0, -1, -1], [29, 28, 27]]
 
 
 def test_an_outer_scale_equals_an_inner_one():
     (x, y), new_x = wave(120), wave(9, seed=1)[0]
-    outer = kernels.ScaleKernel(gpyx.VecchiaKernel(matern().base_kernel, 5)).double()
+    outer = kernels.ScaleKernel(plain(matern().base_kernel, 5)).double()
     outer.outputscale = matern().outputscale.detach()
-    models = StockGP(x, y, outer), StockGP(x, y, gpyx.VecchiaKernel(matern(), 5))
+    models = StockGP(x, y, outer), StockGP(x, y, plain(matern(), 5))
     assert_near(*(gradients(log_likelihood(model), model) for model in models))
     actual, expected = (model.eval()(new_x) for model in models)
     assert_near(actual.mean, expected.mean)
@@ -140,7 +139,7 @@ def test_fixed_noise_follows_its_row(backend):
 
     def evaluate(rows):
         likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(noise[rows])
-        model = StockGP(x[rows], y[rows], gpyx.VecchiaKernel(matern(), 5), likelihood=likelihood)
+        model = StockGP(x[rows], y[rows], plain(matern(), 5), likelihood=likelihood)
         return log_likelihood(model), model.eval()(x[:5] + 0.01).mean
 
     for pair in zip(evaluate(torch.arange(80)), evaluate(torch.randperm(80)), strict=True):
@@ -161,7 +160,11 @@ def test_a_batch_equals_separate_models(batched, kind, t):
         )
         base = kind(ard_num_dims=2, batch_shape=lengthscale.shape[:-2]).double()
         base.lengthscale = lengthscale
-        return StockGP(x.expand(*ys[member].shape, 2), ys[member], gpyx.VecchiaKernel(base, 5))
+        return StockGP(
+            x.expand(*ys[member].shape, 2),
+            ys[member],
+            plain(base, 5, prediction="multiscale", num_prediction_neighbors=10),
+        )
 
     batch = build(slice(None))
     together, prediction = log_likelihood(batch), batch.eval()(new_x)
@@ -179,8 +182,8 @@ def test_a_batch_equals_separate_models(batched, kind, t):
 
 def test_batched_targets_share_one_factor():
     x, y = wave(900)
-    together = log_likelihood(StockGP(x, torch.stack([y, 2 * y]), gpyx.VecchiaKernel(matern(), 5)))
-    assert_near(together[1], log_likelihood(StockGP(x, 2 * y, gpyx.VecchiaKernel(matern(), 5))))
+    together = log_likelihood(StockGP(x, torch.stack([y, 2 * y]), plain(matern(), 5)))
+    assert_near(together[1], log_likelihood(StockGP(x, 2 * y, plain(matern(), 5))))
 
 
 @pytest.mark.parametrize("name", ["ard", "product", "ignores diag"])
@@ -189,7 +192,7 @@ def test_nothing_of_size_n_by_n_is_allocated(name, monkeypatch):
         monkeypatch.setattr(f"linear_operator.utils.{solver}", None)
     n = 6000
     (x, y), new_x = wave(n), wave(n, seed=1)[0]
-    model = StockGP(x, y, gpyx.VecchiaKernel(BASE_KERNELS[name](), 5))
+    model = StockGP(x, y, plain(BASE_KERNELS[name](), 5))
     with LargestTensor() as largest:
         log_likelihood(model).backward()
         with torch.no_grad():
@@ -200,7 +203,7 @@ def test_nothing_of_size_n_by_n_is_allocated(name, monkeypatch):
 
 def test_every_tensor_is_made_on_the_device_of_the_inputs():
     (x, y), new_x = wave(100), wave(40, seed=1)[0]
-    model = StockGP(x, y, gpyx.VecchiaKernel(matern(), 5))
+    model = StockGP(x, y, plain(matern(), 5))
     expected = log_likelihood(copy.deepcopy(model))
     with torch.device("meta"):
         value = log_likelihood(model)
@@ -223,12 +226,12 @@ def test_every_tensor_is_made_on_the_device_of_the_inputs():
 )
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        log_likelihood(StockGP(*wave(3), gpyx.VecchiaKernel(matern(), **options)))
+        log_likelihood(StockGP(*wave(3), plain(matern(), **options)))
 
 
 def test_requests_that_are_too_large_are_refused():
     x, y = wave(100_000)
     with pytest.raises(ValueError, match="fewer neighbours"):
-        log_likelihood(StockGP(x, y, gpyx.VecchiaKernel(matern(), 100_000)))
+        log_likelihood(StockGP(x, y, plain(matern(), 100_000)))
     with pytest.raises(ValueError, match="limit"):
-        gpyx.VecchiaKernel(matern(), 2)(x).add_jitter(0.1).to_dense()
+        plain(matern(), 2)(x).add_jitter(0.1).to_dense()

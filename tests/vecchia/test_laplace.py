@@ -176,4 +176,4 @@ def test_a_stock_model_fitted_with_exposures_refuses_counts_without_them():
 def test_repr_shows_the_variant_in_use(n, variant):
     (x, y), kernel = wave(n), gpyx.VecchiaKernel(matern(), 5)
     log_likelihood(StockGP(x, (y > 0).double(), kernel, likelihood=gpyx.LaplaceLikelihood("bernoulli")))
-    assert f"variant={variant!r}, prediction='latent'" in repr(kernel)
+    assert f"variant={variant!r}, prediction='multiscale'" in repr(kernel)

@@ -10,9 +10,6 @@ from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.batch import Batch
 from gpyx.vecchia.factor.conditionals import conditional_weights
 from gpyx.vecchia.latent import fill_in
-from gpyx.vecchia.predict.latent import LatentCovariance
-from gpyx.vecchia.predict.regression import Link, Regression
-from gpyx.vecchia.predict.regression import TestSets as Sets
 from tests.support import (
     LargestTensor,
     StockGP,
@@ -93,21 +90,16 @@ def test_posteriors_match_gpvecchia_on_its_own_test_sets(variant, key, backend):
     x = torch.cat([case["x_test"][order[n:] - n], case["x"], case["x"]])
     noise = torch.cat([torch.zeros(t + n), case["noise"].expand(n)])
     weights = conditional_weights(kernel, x, noise, Pattern.from_padded(rows))
-    is_test, is_latent, is_data = rows < t, (rows >= t) & (rows < t + n), rows >= t + n
-    front = (~is_test).byte().argsort(dim=1, stable=True)
-    sets = Sets(order[None, n:] - n, Pattern.from_padded(rows.where(is_test, -1).gather(1, front)))
-    links = [
-        Link(torch.arange(t), (rows - start) * mask, weights * mask)
-        for start, mask in ((t, is_latent), (t, is_data))
-    ]
-    regression = Regression(sets, weights.gather(1, front), links)
+    factor = weights.new_zeros(t, len(x)).scatter_add(1, rows, weights)
+    link = -torch.linalg.solve(factor[:, :t], factor[:, t:])
     assert_near(
-        regression.means(torch.cat([means, case["y"][:, None]])[None])[0, :, 0],
-        case[f"{key}_test_mean"],
-        1e-8,
+        (link @ torch.cat([means[:, 0], case["y"]]))[order[n:].argsort()], case[f"{key}_test_mean"], 1e-8
     )
-    covariance = LatentCovariance.of(regression._replace(links=links[:1]), system, torch.float64)
-    assert_each_near(covariance.diagonal(), case[f"{key}_test_var"], 1e-8)
+    on_latent = link[:, :n][:, system.plan.rows]
+    variances = factor[:, :t].inverse().square().sum(1) + (
+        on_latent * system.covariance_product(on_latent.T).T
+    ).sum(1)
+    assert_each_near(variances[order[n:].argsort()], case[f"{key}_test_var"], 1e-8)
 
     at_data = gpvecchia_model(case, prediction=variant).eval()(case["x"])
     assert_near(at_data.mean, case[f"{key}_train_mean"], 1e-6)
@@ -189,7 +181,7 @@ def test_repeated_sites_and_a_smooth_kernel_stay_near_the_exact_gp(variant, dtyp
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_nothing_of_size_n_by_n_is_allocated(variant):
     n = 5000
-    model = gpyx.VecchiaGP(*wave(n), variant=variant, num_neighbors=6)
+    model = gpyx.VecchiaGP(*wave(n), variant=variant, neighbors="nearest", num_neighbors=6)
     with LargestTensor() as largest:
         log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood).backward()
         prediction = model.predict(wave(n, seed=1)[0])
@@ -203,14 +195,13 @@ def test_too_much_fill_in_is_refused(monkeypatch):
         log_likelihood(StockGP(*wave(600), gpyx.VecchiaKernel(matern(), 10, variant="latent")))
 
 
-@pytest.mark.parametrize("entries", [0, 10**6])
-def test_sgv_predicts_a_gap_like_the_exact_gp_on_either_side_of_the_fill_limit(entries, monkeypatch):
-    monkeypatch.setitem(gpyx.vecchia.choices.MAX_ENTRIES_TO_FILL, 2, entries)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_gap_is_predicted_like_the_exact_gp(variant):
     x, y = wave(700, noise=0.3)
     is_hidden = (x - 0.6).norm(dim=1) < 0.2
     ours, exact = (
         StockGP(x[~is_hidden], y[~is_hidden], kernel).eval()(x[is_hidden])
-        for kernel in (gpyx.VecchiaKernel(matern(), 20, variant="sgv"), matern())
+        for kernel in (gpyx.VecchiaKernel(matern(), 20, variant=variant), matern())
     )
     assert_each_near(ours.variance, exact.variance, 0.1)
     assert ((ours.mean - exact.mean).abs() < 0.5 * exact.stddev).all()

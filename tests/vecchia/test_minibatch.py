@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import gpyx
 from gpyx.vecchia import minibatch
 from tests.support import LargestTensor, StockGP, assert_near, log_likelihood, wave
-from tests.vecchia.oracles import matern
+from tests.vecchia.oracles import matern, plain
 
 
 def network():
@@ -25,7 +25,7 @@ def network():
 
 
 def vecchia(base=None, m=6, **options):
-    return gpyx.VecchiaKernel(matern() if base is None else base, m, **options)
+    return plain(matern() if base is None else base, m, **options)
 
 
 def row_noise(y, **options):
@@ -50,7 +50,7 @@ MODELS = {
     "batched inputs": lambda x, y: StockGP(torch.stack([x, x.square()]), torch.stack([y, -y]), vecchia()),
     "batched targets": lambda x, y: StockGP(x, torch.stack([y, y + 1]), vecchia()),
     "trend": lambda x, y: StockGP(x, y, vecchia(), mean=gpyx.BasisMean("linear")),
-    "ready-made": lambda x, y: gpyx.VecchiaGP(x, y, num_neighbors=6),
+    "ready-made": lambda x, y: gpyx.VecchiaGP(x, y, num_neighbors=6, neighbors="nearest"),
 }
 
 

@@ -6,7 +6,7 @@ from linear_operator.test import linear_operator_test_case as contract
 
 import gpyx
 from tests.support import assert_covariance_near, assert_near, wave
-from tests.vecchia.oracles import gradients, matern, vecchia_covariance
+from tests.vecchia.oracles import gradients, matern, plain, vecchia_covariance
 
 
 class TestContract(contract.LinearOperatorTestCase, unittest.TestCase):
@@ -15,7 +15,7 @@ class TestContract(contract.LinearOperatorTestCase, unittest.TestCase):
     should_call_cg = should_call_lanczos = False
 
     def create_linear_op(self):
-        kernel = gpyx.VecchiaKernel(matern(0.5, 0.5).float(), 2)
+        kernel = plain(matern(0.5, 0.5).float(), 2)
         x = torch.rand(*self.batch_shape, 6, 2, generator=torch.Generator().manual_seed(0))
         built = kernel(x).add_jitter(0.5)
         return gpyx.VecchiaLinearOperator(
@@ -61,7 +61,7 @@ def test_algebra_and_gradients_equal_dense_algebra(name, dtype, tolerance, backe
     order = gpyx.maximin_order(x)
     dense = kernel(x.double()).add_jitter(0.25).to_dense()
     dense = vecchia_covariance(dense, order, gpyx.ordered_neighbors(x[order], 5))
-    operator = gpyx.VecchiaKernel(kernel, 5)(x).add_jitter(0.25)
+    operator = plain(kernel, 5)(x).add_jitter(0.25)
     columns = torch.randn(2, 40, 3).to(x).requires_grad_()
     actual, expected = OPERATIONS[name](operator, columns), OPERATIONS[name](dense, columns.double())
     assert isinstance(operator, gpyx.VecchiaLinearOperator) and actual.dtype == dtype
@@ -74,7 +74,7 @@ def test_algebra_and_gradients_equal_dense_algebra(name, dtype, tolerance, backe
 
 def test_roots_are_exact_and_samples_follow_them(backend, device):
     kernel = matern().to(device)
-    operator = gpyx.VecchiaKernel(kernel, 5)(wave(30)[0].to(device)).add_jitter(0.2)
+    operator = plain(kernel, 5)(wave(30)[0].to(device)).add_jitter(0.2)
     dense = operator.to_dense()
     for decomposition, expected in (
         (operator.root_decomposition(), dense),

@@ -5,11 +5,11 @@ import torch
 
 import gpyx
 from tests.support import StockGP, assert_near, log_likelihood, wave
-from tests.vecchia.oracles import graph_of, matern
+from tests.vecchia.oracles import graph_of, matern, plain
 
 
 def ard_model(lengthscale=(0.3, 0.3), seed=0):
-    return StockGP(*wave(200, seed=seed), gpyx.VecchiaKernel(matern(1.5, lengthscale), 5))
+    return StockGP(*wave(200, seed=seed), plain(matern(1.5, lengthscale), 5))
 
 
 def set_lengthscale(model, *values):
@@ -46,13 +46,15 @@ def test_a_frozen_plan_stays_until_it_is_refreshed():
 
 def test_the_search_reads_only_the_active_columns():
     x, y = wave(100, 3)
-    _, neighbors = graph_of(StockGP(x, y, gpyx.VecchiaKernel(matern(active_dims=[2]), 4, ordering="none")))
+    _, neighbors = graph_of(StockGP(x, y, plain(matern(active_dims=[2]), 4, ordering="none")))
     assert torch.equal(neighbors, gpyx.ordered_neighbors(x[:, 2:], 4))
 
 
 def test_fit_ends_on_the_plan_of_the_learned_metric():
     x, _ = wave(1000)
-    model = gpyx.VecchiaGP(x, (20 * x[:, 0] + x[:, 1]).sin() + 0.1 * torch.randn(1000), num_neighbors=10)
+    model = gpyx.VecchiaGP(
+        x, (20 * x[:, 0] + x[:, 1]).sin() + 0.1 * torch.randn(1000), num_neighbors=10, neighbors="nearest"
+    )
     assert gpyx.fit(model).converged
     lengthscale = model.covar_module.base_kernel.base_kernel.lengthscale
     assert lengthscale[0, 1] > 5 * lengthscale[0, 0]
@@ -61,7 +63,7 @@ def test_fit_ends_on_the_plan_of_the_learned_metric():
 
 def builds_over(features):
     """The number of plans built by the time of each loss."""
-    kernel, counts = gpyx.VecchiaKernel(matern(), 5).double(), []
+    kernel, counts = plain(matern(), 5).double(), []
     for x in features:
         kernel(x.clone().requires_grad_()).add_jitter(0.1)
         counts.append(kernel.plans.num_builds)

@@ -54,6 +54,6 @@ def test_profiled_likelihood_trend_and_gradient(name, prefix, backend):
 
 def test_nearest_neighbors_follow_the_lengthscales():
     case = load_reference("gpgp_ard")
-    kernel = gpyx.VecchiaKernel(reference_kernel(case), 10, ordering=case["order"])
+    kernel = gpyx.VecchiaKernel(reference_kernel(case), 10, ordering=case["order"], neighbors="nearest")
     model = StockGP(case["x"], case["y"], kernel, noise=float(case["noise"]))
     assert_near(log_likelihood(model), case["loglik_zero_mean"], 1e-8)

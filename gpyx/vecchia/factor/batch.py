@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from gpytorch.kernels import Kernel
+from linear_operator import LinearOperator
 from torch import Tensor
 
 from gpyx.linalg.members import Members, compact
@@ -56,6 +57,10 @@ class Batch:
         )
         self.kernels = [MemberKernel(kernel, members.shape, index) for index in members.indices]
         self.inputs = members.unbind(self.x, 2)
+
+    def expanded(self, covariance: LinearOperator) -> LinearOperator:
+        """The members' covariance with the whole batch shape."""
+        return covariance if covariance.batch_shape == self.shape else covariance.expand(*self.shape, -1, -1)
 
     def __iter__(self) -> Iterator[Problem]:
         noise, scale = self.members.unbind(self.noise, 1), self.members.unbind(self.scale, 0)

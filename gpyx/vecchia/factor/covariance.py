@@ -6,18 +6,19 @@ from functools import partial, reduce
 from typing import Any
 
 import torch
-from gpytorch.kernels import Kernel
+from gpytorch.kernels import IndexKernel, Kernel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gpyx.guards.adjoints import first_order
+from gpyx.kernels.cross import cross_covariance
 from gpyx.kernels.profiles import evaluate_profile
 from gpyx.kernels.tree import (
     OutputKernel,
+    RowKernel,
     StationaryTerm,
     Summand,
     metric_coordinates,
-    output_indices,
     split_outputs,
     stationary_terms,
     summands,
@@ -46,19 +47,43 @@ class MemberKernel:
     @torch.no_grad()
     def metric(self, x: Tensor) -> Tensor:
         """As `metric_coordinates`, detached. With several outputs, a last column tells them apart."""
-        coordinates = self._pick(metric_coordinates(self.kernel, x.detach()), 2)
-        outputs = output_indices(self.kernel, x)
-        return coordinates if outputs is None else with_outputs(coordinates, outputs)
+        return self._whole_metric(x.detach())
+
+    def metrics(self, x: Tensor) -> list[Tensor]:
+        """`metric`, and then the coordinates of each summand if there are several. Differentiable."""
+        parts = summands(self.kernel, x.double())
+        return [self._whole_metric(x), *(self.pick(part.metric(), 2) for part in parts if len(parts) > 1)]
 
     def point_set(self, x: Tensor) -> PointSet:
         """The rows of `x`, ready for searches in the kernel's metric."""
-        return (PointSet if output_indices(self.kernel, x) is None else OutputPointSet)(self.metric(x))
+        return (PointSet if self._outputs(x) is None else OutputPointSet)(self.metric(x))
+
+    @torch.no_grad()
+    def summand_sets(self, x: Tensor) -> list[PointSet]:
+        """The same for the other `metrics`."""
+        return list(map(PointSet, self.metrics(x.detach())[1:]))
+
+    def cross(self, first: Tensor, second: Tensor) -> Tensor:
+        """The float64 matrix between a few rows and many."""
+        return self.pick(cross_covariance(self.kernel, first, second), 2)
+
+    def _whole_metric(self, x: Tensor) -> Tensor:
+        coordinates, outputs = self.pick(metric_coordinates(self.kernel, x), 2), self._outputs(x)
+        return coordinates if outputs is None else with_outputs(coordinates, outputs)
+
+    def _outputs(self, x: Tensor) -> Tensor | None:
+        """As `output_indices`. An `IndexKernel` that is a summand of its own is a group effect instead."""
+        parts = [node for node, _ in summands(self.kernel, x) if not isinstance(node.kernel, IndexKernel)]
+        nodes = (node for part in parts for node in part.unmapped())
+        return next(
+            (node.x[..., -1] for node in nodes if isinstance(node.kernel, RowKernel | IndexKernel)), None
+        )
 
     def terms(self, x: Tensor) -> list[StationaryTerm] | None:
         """As `stationary_terms`, in float64."""
         terms = stationary_terms(self.kernel, x.double())
         return terms and [
-            StationaryTerm(profile, self._pick(coordinates, 2), self._pick(variance, 0).double())
+            StationaryTerm(profile, self.pick(coordinates, 2), self.pick(variance, 0).double())
             for profile, coordinates, variance in terms
         ]
 
@@ -86,16 +111,16 @@ class MemberKernel:
         return in_tiles
 
     def _summand_on_pairs(self, summand: Summand) -> PairFunction:
-        (kernel, x), scale = summand.node, self._pick(summand.scale, 0)
+        (kernel, x), scale = summand.node, self.pick(summand.scale, 0)
         if term := summand.stationary_term():
             return partial(
-                _term_on_pairs, StationaryTerm(term.profile, self._pick(term.coordinates, 2), scale)
+                _term_on_pairs, StationaryTerm(term.profile, self.pick(term.coordinates, 2), scale)
             )
-        locations, outputs = split_outputs(self._pick(x, 2), kernel.num_outputs)
+        locations, outputs = split_outputs(self.pick(x, 2), kernel.num_outputs)
         between_locations = replace(self, kernel=kernel.base_kernel).on_pairs(
             locations.to(kernel.output_covariance)
         )
-        table = scale * self._pick(kernel.output_covariance, 2).flatten()
+        table = scale * self.pick(kernel.output_covariance, 2).flatten()
         starts = outputs * kernel.num_outputs
 
         def on_pairs(left: Tensor, right: Tensor) -> Tensor:
@@ -126,12 +151,13 @@ class MemberKernel:
 
     def _diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = (x.expand(*self.kernel.batch_shape, -1, -1) for x in (x1, x2))
-        return self._pick(self.kernel(x1, x2, diag=True).to_dense(), 1)
+        return self.pick(self.kernel(x1, x2, diag=True).to_dense(), 1)
 
     def _matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return self._pick(self.kernel(x1, x2).to_dense(), 2)
+        return self.pick(self.kernel(x1, x2).to_dense(), 2)
 
-    def _pick(self, tensor: Tensor, event_dims: int) -> Tensor:
+    def pick(self, tensor: Tensor, event_dims: int) -> Tensor:
+        """This member's part of a result of the whole kernel."""
         if tensor.dim() == event_dims:
             return tensor
         return tensor.expand((*self.batch_shape, *tensor.shape[tensor.dim() - event_dims :]))[self.index]

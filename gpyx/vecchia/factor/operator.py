@@ -77,7 +77,7 @@ class PlannedOperator(LinearOperator):
 
         def call(number: int, copies: Tensor) -> Sequence[Tensor]:
             plan, own = plans[number], member_weights[number]
-            own = own if own.shape[-1] == plan.pattern.width else own[:, : plan.pattern.width]
+            own = own if own.shape[-1] == plan.width else own[:, : plan.width]
             return function(plan, own, copies.index_select(1, plan.rows))
 
         batch_shape = torch.broadcast_shapes(self.batch_shape, columns.shape[:-2])

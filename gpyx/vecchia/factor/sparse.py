@@ -54,12 +54,17 @@ def solve_transposed(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tens
     return _Solve.apply(pattern, weights, columns, True)
 
 
-def variances(pattern: Pattern, weights: Tensor) -> Tensor:
-    """The diagonal of inv(W.T @ W), exactly. Near-linear in maximin order; its gradient is quadratic."""
-    return _Variances.apply(pattern, weights)
+def variances(pattern: Pattern, weights: Tensor, least: float = 0.0) -> Tensor:
+    """The diagonal of inv(W.T @ W). Near-linear for a map in maximin order; its gradient is quadratic.
+
+    It is exact, but for ancestors that add less than `least` to a variance, which a large factor may skip.
+    """
+    return _Variances.apply(pattern, weights, least)
 
 
-def triangle_variances(factor: scipy.sparse.csr_array, sequence: np.ndarray, first: int = 0) -> Tensor:
+def triangle_variances(
+    factor: scipy.sparse.csr_array, sequence: np.ndarray, first: int = 0, least: float = 0.0
+) -> Tensor:
     """The diagonal of inv(factor.T @ factor) from row `first` on; `sequence` makes the factor triangular."""
     lower = scipy.sparse.csr_array(factor[sequence][:, sequence].sorted_indices())
     targets = sequence.argsort()[first:]
@@ -68,7 +73,7 @@ def triangle_variances(factor: scipy.sparse.csr_array, sequence: np.ndarray, fir
         return torch.from_numpy(torch_sparse.inverse_diagonal(lower, targets))
     from gpyx.vecchia.backends.numba.sparse import inverse_diagonal
 
-    return torch.from_numpy(inverse_diagonal(lower, targets))
+    return torch.from_numpy(inverse_diagonal(lower, targets, least))
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
@@ -132,15 +137,15 @@ class _Solve(torch.autograd.Function):
 
 class _Variances(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, pattern: Pattern, weights: Tensor) -> Tensor:
+    def forward(ctx: Any, pattern: Pattern, weights: Tensor, least: float) -> Tensor:
         ctx.pattern = pattern
         ctx.save_for_backward(weights)
         factor = torch_sparse.to_scipy(pattern, weights, len(weights))
-        return triangle_variances(factor, pattern.order.cpu().numpy()).to(weights)
+        return triangle_variances(factor, pattern.order.cpu().numpy(), 0, least).to(weights)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, by_variances: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, by_variances: Tensor) -> tuple[None, Tensor, None]:
         (weights,), pattern = ctx.saved_tensors, ctx.pattern
         total, n = torch.zeros_like(weights), len(weights)
         for rows in by_variances.nonzero()[:, 0].split(max(1, _MAX_CHUNK_ENTRIES // n)):
@@ -148,4 +153,4 @@ class _Variances(torch.autograd.Function):
             roots = solve_transposed(pattern, weights, units)
             covariances = solve(pattern, weights, roots)
             total -= 2 * sampled_outer(pattern, roots * by_variances[rows], covariances)
-        return None, total
+        return None, total, None

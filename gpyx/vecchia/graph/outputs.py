@@ -29,7 +29,7 @@ class OutputPointSet(PointSet):
     """A `PointSet` whose points and queries come from `with_outputs`.
 
     Half of a query's neighbours are the nearest of its own output, and the other outputs share a quarter,
-    with at least one each while there is room. The rest are the nearest of any output.
+    with at least one each if all can have one. The rest are the nearest of any output.
     """
 
     def __init__(self, points: Tensor) -> None:
@@ -56,11 +56,11 @@ class OutputPointSet(PointSet):
             rows.append(self._rows[output][order])
         return torch.cat(rows)[torch.cat(gaps).argsort(descending=True, stable=True)]
 
-    def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
-        of_any = self._pooled._nearest(ranks, queries[:, :-1], limits, count)
+    def nearest_ranks(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        of_any = self._pooled.nearest_ranks(ranks, queries[:, :-1], limits, count)
         if len(self._sets) == 1 or not count:
             return of_any
-        share = max(1, count // (4 * (len(self._sets) - 1)))
+        share = max(int(len(self._sets) <= count), count // (4 * (len(self._sets) - 1)))
         of_own, of_others, outputs = (
             of_any.new_full((len(queries), -(-count // 2)), -1),
             [],
@@ -70,7 +70,7 @@ class OutputPointSet(PointSet):
             is_own = outputs == output
             of_others.append(of_any.new_full((len(queries), share), -1))
             for table, rows in (of_own, is_own), (of_others[-1], ~is_own):
-                if rows.any():
+                if table.shape[1] and rows.any():
                     table[rows] = self._within(output, ranks, queries[rows], limits[rows], table.shape[1])
         tables = [of_own, torch.cat(of_others, -1), of_any]
         claims = torch.cat([torch.full_like(table[0], rank) for rank, table in enumerate(tables)])
@@ -79,9 +79,9 @@ class OutputPointSet(PointSet):
         return torch.cat([_choose(candidates, claims, ranked, part, count) for candidates, part in chunks])
 
     def _within(self, output: int, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
-        """`_nearest` among the points of one output."""
+        """`nearest_ranks` among the points of one output."""
         ascending, order = ranks[self._rows[output]].sort()
-        found = self._sets[output]._nearest(
+        found = self._sets[output].nearest_ranks(
             inverse_permutation(order), queries[:, :-1], torch.searchsorted(ascending, limits), count
         )
         return ascending.int()[found].where(found >= 0, -1)

@@ -45,17 +45,18 @@ class PointSet(Partitions):
         """
         positions = inverse_permutation(order)
         if rows is not None:
-            return self._nearest(positions, self.points[rows], positions[rows], count)
+            return self.nearest_ranks(positions, self.points[rows], positions[rows], count)
         limits = positions[self.spatial_order]
-        found = self._nearest(positions, self.points[self.spatial_order], limits, count)
+        found = self.nearest_ranks(positions, self.points[self.spatial_order], limits, count)
         return found.index_select(0, inverse_permutation(limits))
 
     def nearest(self, queries: Tensor, count: int) -> Tensor:
         """For each of `queries`, `(t, d)`, the `count` nearest rows: int32, padded with -1."""
         rows = torch.arange(len(self), device=queries.device)
-        return self._nearest(rows, queries, rows.new_full((len(queries),), len(self)), count)
+        return self.nearest_ranks(rows, queries, rows.new_full((len(queries),), len(self)), count)
 
-    def _nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+    def nearest_ranks(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
+        """As `Search.nearest`."""
         require_small((len(queries), count), "The table of neighbours", "Use fewer neighbours.")
         if not count:
             return queries.new_empty(len(queries), 0, dtype=torch.int32)

@@ -11,10 +11,10 @@ from gpyx.vecchia.backends.choice import MAX_COMPILED_WIDTH
 from gpyx.vecchia.graph.grouping import merge_neighborhoods, rows_of_blocks
 from gpyx.vecchia.graph.mesh import mesh_blocks
 from gpyx.vecchia.graph.mra import multiresolution_blocks
-from gpyx.vecchia.graph.points import PointSet
+from gpyx.vecchia.graph.points import PointSet, inverse_permutation
 
 ORDERINGS = ("maximin", "random", "coordinate", "none")
-NEIGHBOR_RULES = ("nearest", "previous", "grouped", "mra", "mesh")
+NEIGHBOR_RULES = ("auto", "informative", "nearest", "previous", "grouped", "mra", "mesh")
 
 _OPTIONS = {
     "max_block_size": ("grouped", 1),
@@ -38,6 +38,20 @@ class Graph(NamedTuple):
     order: Tensor
     neighbors: Tensor
     groups: Tensor | None = None
+
+    @classmethod
+    def previous(cls, order: Tensor, m: int) -> Graph:
+        """Condition each position on the m before it."""
+        positions = torch.arange(len(order), dtype=torch.int32, device=order.device)
+        previous = (positions.unsqueeze(-1) - 1 - positions[:m]).clamp_min(-1)
+        # In the exact GP every row is a tail of the last, so one factorisation serves them all.
+        return cls(order, previous, positions.flip(0)[None] if m == len(order) - 1 else None)
+
+    @classmethod
+    def from_rows(cls, order: Tensor, rows: Tensor, table: Tensor) -> Graph:
+        """Condition each of `rows`, which are all the rows in any order, on those that `table` lists."""
+        positions = inverse_permutation(order)
+        return cls(order, positions[table].where(table >= 0, -1).int()[inverse_permutation(positions[rows])])
 
     @classmethod
     def from_blocks(cls, order: Tensor, group: np.ndarray, blocks: np.ndarray) -> Graph:
@@ -75,6 +89,14 @@ class GraphRule:
             self.num_neighbors = self.neighbors.shape[1]
         self.options = {name: _checked_option(name, value, neighbors) for name, value in options.items()}
 
+    def is_named(self, name: str) -> bool:
+        return isinstance(self.neighbors, str) and self.neighbors == name
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether a scheme may improve on this rule's own graph, which is then that of the nearest rows."""
+        return self.is_named("auto") or self.is_named("informative")
+
     @property
     def is_tied_to_rows(self) -> bool:
         """Whether the user has given indices, which fit one set of rows only."""
@@ -87,11 +109,6 @@ class GraphRule:
         if isinstance(self.neighbors, Tensor) or isinstance(self.options.get("num_cells"), tuple):
             return False
         return self.neighbors != "previous" or (isinstance(self.ordering, str) and self.ordering == "maximin")
-
-    def is_nested(self, num_dims: int) -> bool:
-        """Whether each conditioning set is sure to be a clique, so that latent values cause no fill-in."""
-        is_series = num_dims == 1 and (self.neighbors, self.ordering) == ("nearest", "coordinate")
-        return is_series or self.neighbors in ("previous", "mra")
 
     def check_size(self, n: int) -> None:
         """Refuse n rows, if the options cannot serve them."""
@@ -113,18 +130,15 @@ class GraphRule:
             renumbered = torch.cat([(is_kept.cumsum(0) - 1).where(is_kept, -1), torch.tensor([-1])])
             self.neighbors = padding_last(renumbered[self.neighbors[is_kept]]).int()
 
-    def build(self, points: PointSet) -> Graph:
+    def build(self, points: PointSet, order: Tensor) -> Graph:
+        """`order` is that of the method of this name. A partition rearranges it."""
         n, device = len(points), points.points.device
         m = min(self.num_neighbors, n - 1)
         if isinstance(self.neighbors, Tensor):
-            return Graph(self._order(points), self.neighbors.to(device))
-        positions = torch.arange(n, dtype=torch.int32, device=device)
+            return Graph(order, self.neighbors.to(device))
         is_shaped = any(self.options.get(name) for name in ("num_knots", "num_cells"))
         if m == n - 1 or (m == 0 and not is_shaped) or self.neighbors == "previous":
-            previous = (positions.unsqueeze(-1) - 1 - positions[:m]).clamp_min(-1)
-            # In the exact GP every row is a tail of the last, so one factorisation serves them all.
-            return Graph(self._order(points), previous, positions.flip(0)[None] if m == n - 1 else None)
-        order = self._order(points)
+            return Graph.previous(order, m)
         if self.neighbors in ("mra", "mesh"):
             partition: Any = multiresolution_blocks if self.neighbors == "mra" else mesh_blocks
             moves, group, blocks = partition(points.locations[order].cpu().numpy(), m, **self.options)
@@ -136,7 +150,7 @@ class GraphRule:
             return Graph.from_blocks(order, *merge_neighborhoods(nearest, size))
         return Graph(order, points.nearest_earlier(order, m))
 
-    def _order(self, points: PointSet) -> Tensor:
+    def order(self, points: PointSet) -> Tensor:
         if isinstance(self.ordering, Tensor):
             return self.ordering.to(points.points.device)
         if self.ordering == "maximin":

@@ -1,51 +1,127 @@
-"""The posterior when a prediction's neighbours would be all of the data anyway."""
+"""The exact GP: all of its posterior for a few rows, and its mean by conjugate gradients for many."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
-from gpytorch.kernels import Kernel
-from linear_operator import LinearOperator
-from linear_operator.operators import (
-    CholLinearOperator,
-    DenseLinearOperator,
-    TriangularLinearOperator,
-)
+from linear_operator.utils import linear_cg
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.checks import require_small
-from gpyx.kernels.cross import cross_covariance
-from gpyx.linalg.low_rank import jittered_cholesky
-from gpyx.linalg.triangular import identity_like
+from gpyx.kernels.cross import CrossKernel, cross_kernel
+from gpyx.vecchia.factor.batch import Problem
+from gpyx.vecchia.factor.operator import one_by_one, side_by_side
+from gpyx.vecchia.predict.posterior import Marginals, MemberPosterior
+from gpyx.vecchia.predict.regression import Regressor
+from gpyx.vecchia.scheme.knots import Knots
+
+MAX_CG_ROWS = 2**18
+"""One step then evaluates 34 billion kernel entries, which takes about a minute."""
+
+CG_TOLERANCE, MAX_CG_STEPS = 1e-4, 200
+"""The residual's length over that of the targets. The approximation predicts what is left of them."""
+
+_STRIP_ROWS = 512
+_ENTRIES_PER_PRODUCT = 2**22
 
 
-class DenseCovariance(DenseLinearOperator):
-    """A small covariance whose root is its Cholesky factor, with jitter that follows its units."""
+class DensePosterior(MemberPosterior):
+    """Every row is a knot, with its noise. What these leave of the kernel is the posterior covariance."""
 
-    def _cholesky(self, upper: bool = False) -> LinearOperator:
-        lower = jittered_cholesky(self.tensor.double())[0].to(self.dtype)
-        return TriangularLinearOperator(lower.mT if upper else lower, upper=upper)
-
-    def root_decomposition(self, method: str | None = None) -> LinearOperator:
-        return CholLinearOperator(self.cholesky()) if method is None else super().root_decomposition(method)
-
-
-def exact_posterior(
-    kernel: Kernel, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, new_x: Tensor
-) -> tuple[Tensor, LinearOperator]:
-    """`Posterior.predict` by dense algebra in float64. Cost: O(n^3 + n^2 t + n t^2)."""
-    n, scale = x.shape[-2], scale[..., None, None]
-    size = max(n, new_x.shape[:-1].numel())
-    require_small((n, size), "A prediction from all rows", "Use fewer neighbours, or fewer rows at a time.")
-    lower, _ = jittered_cholesky(scale * cross_covariance(kernel, x, x) + noise.double().diag_embed())
-    if lower.dim() == 2:
-        # The sets go side by side, since broadcasting would copy the factor for each.
-        cross = scale * cross_covariance(kernel, x, new_x.flatten(0, -2))
-        explained = torch.linalg.solve_triangular(lower, cross, upper=False)
-        explained = explained.unflatten(1, new_x.shape[:-1]).movedim(0, -2)
-    else:
-        explained = torch.linalg.solve_triangular(
-            lower, scale * cross_covariance(kernel, x, new_x), upper=False
+    def __init__(self, problem: Problem, targets: Tensor) -> None:
+        kernel, x, noise, scale = problem
+        require_small((len(x), len(x)), "A prediction from all rows", "Use fewer neighbours.")
+        self._knots = Knots(kernel, x, (noise / scale).double())
+        mean = self._knots.whitener @ targets / scale.double().sqrt()
+        super().__init__(
+            Regressor(problem, None, 0, self._knots), targets, mean, mean.new_empty(mean.shape[1], 0)
         )
-    means = (explained.mT @ torch.linalg.solve_triangular(lower, columns.double(), upper=False)).to(x.dtype)
-    prior = scale * cross_covariance(kernel, new_x, new_x)
-    # The subtraction leaves rounding errors of the size of the prior, which must not make variances negative.
-    covariance = prior * (1 + 1e-12 * identity_like(prior)) - explained.mT @ explained
-    return means, DenseCovariance(covariance.to(x.dtype))
+
+    def dense(self, sets: Tensor, found: Marginals) -> Tensor:
+        (kernel, _, _, scale), (copies, t), x = self.regressor.problem, sets.shape[:2], sets.flatten(0, 1)
+        require_small((copies, t, t), "The joint covariance", "Predict at fewer sets of rows at a time.")
+        rows = torch.arange(len(x), device=x.device).view(copies, t, 1).expand(-1, -1, t)
+        prior = kernel.on_pairs(x)(rows.flatten(), rows.mT.flatten()).view_as(rows)
+        features = self._knots.features(x).unflatten(0, (copies, t))
+        covariance = scale * (prior - features @ features.mT)
+        return covariance.diagonal_scatter(found.variances.view(copies, t), dim1=-2, dim2=-1)
+
+
+class ExactMeans(MemberPosterior):
+    """The exact GP's mean, with an approximation's covariance. Cost: O(n^2) a step, and O(n) a new row.
+
+    Args:
+        targets: `(c, n, k)`.
+        precondition: An approximate solve for `(n, any)` columns.
+        approximate: The approximate posterior for given targets.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        targets: Tensor,
+        precondition: Callable[[Tensor], Tensor],
+        approximate: Callable[[Tensor], MemberPosterior],
+    ) -> None:
+        columns, (_, x, noise, _) = side_by_side(targets), problem
+        with torch.no_grad():
+            # The solver's own guard against division by zero is absolute, so it would depend on the units.
+            options = {"tolerance": CG_TOLERANCE, "max_iter": MAX_CG_STEPS, "eps": 1e-100}
+            solution = linear_cg(
+                partial(_times_covariance, problem), columns, preconditioner=precondition, **options
+            )
+        if torch.is_grad_enabled():
+            explained = _times_kernel(problem, x, solution) + noise.unsqueeze(-1) * solution
+        else:
+            explained = _times_covariance(problem, solution)
+        self._problem, self._solution, self._num_sets = problem, solution, len(targets)
+        self._rest = approximate(one_by_one(columns - explained, targets))
+        self.regressor = self._rest.regressor
+
+    def marginals(self, x: Tensor, sets: Tensor, *, with_root: bool) -> Marginals:
+        rest = self._rest.marginals(x, sets, with_root=with_root)
+        means = _times_kernel(self._problem, x, self._solution).unflatten(1, (self._num_sets, -1))
+        return rest._replace(means=rest.means + means[torch.arange(len(x), device=x.device), sets])
+
+
+def require_solvable(num_rows: int) -> None:
+    if num_rows > MAX_CG_ROWS:
+        raise ValueError(
+            f'prediction="exact" takes time in n^2, and is limited to {MAX_CG_ROWS:,} rows; there are '
+            f"{num_rows:,}. Use the default prediction."
+        )
+
+
+def _times_kernel(problem: Problem, new_x: Tensor, columns: Tensor) -> Tensor:
+    """K(new_x, x) @ columns. It is differentiable, and stores no block of K."""
+    kernel, x, _, scale = problem
+
+    def product(rows: Tensor) -> Tensor:
+        return kernel.cross(rows, x) @ columns
+
+    parts = new_x.split(max(1, _ENTRIES_PER_PRODUCT // len(x)))
+    return scale * torch.cat(
+        [checkpoint(product, rows, use_reentrant=False, preserve_rng_state=False) for rows in parts]
+    )
+
+
+def _times_covariance(problem: Problem, columns: Tensor) -> Tensor:
+    """(K + noise) @ columns, from the upper triangle of K in blocks that stay in the cache."""
+    kernel, x, noise, scale = problem
+    total = torch.zeros_like(columns)
+
+    def add_blocks(cross: CrossKernel, strip: slice, share: Iterable[slice]) -> Tensor:
+        own = torch.zeros_like(columns[strip])
+        for rows in share:
+            values = kernel.pick(cross.block(rows).values, 2)
+            own.addmm_(values, columns[strip.stop :][rows])
+            total[strip.stop :][rows].addmm_(values.mT, columns[strip])
+        return own
+
+    for start in range(0, len(x), _STRIP_ROWS):
+        strip = slice(start, start + _STRIP_ROWS)
+        total[strip] += kernel.cross(x[strip], x[strip]) @ columns[strip]
+        cross = cross_kernel(kernel.kernel, x[strip], x[strip.stop :])
+        total[strip] += sum(cross.map_chunks(partial(add_blocks, cross, strip)))
+    return scale * total + noise.unsqueeze(-1) * columns

@@ -1,122 +1,97 @@
-"""Prediction from a posterior of the latent values at the training points."""
+"""Prediction from a posterior of the latent values at the training rows, as in the NNGP."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy
 import torch
 from linear_operator import LinearOperator
-from linear_operator.operators import DiagLinearOperator
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpyx.guards.adjoints import first_order
 from gpyx.guards.checks import require_small
-from gpyx.linalg.members import compact
-from gpyx.linalg.operator import NoisyLinearOperator
+from gpyx.linalg.low_rank import TINY
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 from gpyx.vecchia.factor import sparse
-from gpyx.vecchia.graph.points import inverse_permutation
+from gpyx.vecchia.factor.operator import one_by_one, side_by_side
 from gpyx.vecchia.latent.layout import LatentPlan
 from gpyx.vecchia.latent.precision import Factor
 from gpyx.vecchia.latent.system import LatentSystem
-from gpyx.vecchia.predict.exact import DenseCovariance
-from gpyx.vecchia.predict.posterior import ResponsePosterior
-from gpyx.vecchia.predict.regression import Regression, TestSets
+from gpyx.vecchia.predict.posterior import Marginals, MemberPosterior
+from gpyx.vecchia.predict.regression import Local, Regressor
 
 _MAX_CHUNK_ENTRIES = 2**22
 
 
-class LatentPosterior(ResponsePosterior):
-    """A `Posterior` that conditions test points on the training points' latent values, and not on the data.
+class LatentPosterior(MemberPosterior):
+    """New rows are regressed on latent values, whose own uncertainty takes the place of the knots'.
 
     Args:
-        systems: One for each member of the batch.
-        *arguments: As for `ResponsePosterior`.
+        regressor: On the training rows without their noise.
     """
 
-    def __init__(self, systems: list[LatentSystem], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._systems = systems
+    def __init__(self, regressor: Regressor, system: LatentSystem, targets: Tensor) -> None:
+        means = system.means(side_by_side(targets)[system.plan.rows])[system.plan.slots]
+        super().__init__(regressor, one_by_one(means, targets), targets[:, :0], targets.new_empty(0, 0))
+        self._system = system
 
-        def smooth(number: int, copies: Tensor) -> list[Tensor]:
-            system, y = systems[number], copies.double().transpose(0, 1)
-            means = system.means(y[system.plan.rows].flatten(1))[system.plan.slots]
-            return [means.view(y.shape).transpose(0, 1)]
+    def marginals(self, x: Tensor, sets: Tensor, *, with_root: bool) -> Marginals:
+        # One chunk of all the rows, since each call for variances first lays out the whole posterior.
+        local, places = self._regress(x)
+        return Marginals(*(part[places] for part in self._on_chunk(local, sets[places.argsort()], False)))
 
-        (self._means,) = self._members.map(smooth, self._columns)
+    def shared_covariance(self, x: Tensor, found: Marginals) -> LatentCovariance:
+        local, places = self._regress(x)
+        # Where the variance was held to the prior's, both of its parts were shrunk alike.
+        shrinkage = found.local_variances / (self.regressor.problem.scale * local.variances[places])
+        rows = Pattern(local.rows.indices[places], local.rows.lengths[places])
+        return self._covariance(rows, local.coefficients[places] * shrinkage.sqrt().unsqueeze(-1))
 
-    def _approximate(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
-        t = x.shape[-2]
-        is_batch = bool(torch.broadcast_shapes(self._members.shape, x.shape[:-2], self._means.shape[:-2]))
-        covariances = []
+    def dense(self, sets: Tensor, found: Marginals) -> Tensor:
+        shared = self.shared_covariance(sets.flatten(0, 1), found)
+        numbers = torch.arange(len(found.means), device=sets.device).split(sets.shape[1])
+        return super().dense(sets, found) + torch.stack([shared.columns(rows)[rows] for rows in numbers])
 
-        def predict_member(number: int, sets: Tensor, columns: Tensor) -> list[Tensor]:
-            regression = self._regressors[number].regress(sets, on_latent=True)
-            means = regression.means(compact(columns, 2)).to(x.dtype)
-            covariances.append(LatentCovariance.of(regression, self._systems[number], x.dtype))
-            if not is_batch:
-                return [means]
-            if t == 1:
-                return [means, covariances[-1].diagonal().view(-1, 1, 1)]
-            require_small((len(sets), t, t), "A batch of joint covariances", "Predict one member at a time.")
-            blocks = [
-                covariances[-1].columns(rows)[rows]
-                for rows in torch.arange(len(sets) * t, device=x.device).split(t)
-            ]
-            return [means, torch.stack(blocks)]
+    def _regress(self, x: Tensor) -> tuple[Local, Tensor]:
+        """All chunks as one, and the place in it of each row."""
+        chunks = self.regressor.chunks(x)
+        rows, *others = zip(*(self.regressor.regress(x[chunk]) for chunk in chunks), strict=True)
+        width = max(part.width for part in rows)
 
-        means, *dense = self._members.map(predict_member, x, self._means)
-        return means, DenseCovariance(*dense) if is_batch else covariances[0]
+        def joined(parts: Any) -> Tensor:
+            return torch.cat([pad(part, (0, width - part.shape[1])) for part in parts])
 
+        pattern = Pattern(joined(part.indices for part in rows), torch.cat([part.lengths for part in rows]))
+        return Local(pattern, joined(others[0]), *map(torch.cat, others[1:])), torch.cat(chunks).argsort()
 
-class _Link(NamedTuple):
-    """Test slots, and the training slots that they are conditioned on."""
+    def _shared_variances(self, local: Local, root: Tensor) -> Tensor:
+        return self._covariance(local.rows, local.coefficients).diagonal()
 
-    slots: Tensor
-    pattern: Pattern
+    def _covariance(self, rows: Pattern, coefficients: Tensor) -> LatentCovariance:
+        plan = self._system.plan
+        structure = _Structure(
+            Pattern(plan.slots[rows.indices].int(), rows.lengths), plan, self._system.factor
+        )
+        return LatentCovariance(coefficients.contiguous(), self._system.weights, structure=structure)
 
 
 @dataclass(frozen=True, eq=False)
 class _Structure:
-    sets: TestSets
-    links: list[_Link]
+    pattern: Pattern
     plan: LatentPlan
     factor: Factor
 
 
 class LatentCovariance(LinearOperator):
-    """The covariance of g, where W g + B f is standard normal and f follows a `LatentSystem`'s posterior.
+    """The float64 covariance of A f, where A is sparse and f follows a `LatentSystem`'s posterior."""
 
-    Args:
-        like: An empty tensor with the dtype to report; the algebra is in float64.
-        weights: Of W.
-        system_weights: Of the system.
-        *link_weights: Of B, in one or two sets of rows.
-    """
-
-    def __init__(
-        self,
-        like: Tensor,
-        weights: Tensor,
-        system_weights: Tensor,
-        *link_weights: Tensor,
-        structure: _Structure,
-    ) -> None:
-        super().__init__(like, weights, system_weights, *link_weights, structure=structure)
-        self._structure, self._pattern, self._weights = structure, structure.sets.pattern, weights
+    def __init__(self, coefficients: Tensor, system_weights: Tensor, *, structure: _Structure) -> None:
+        super().__init__(coefficients, system_weights, structure=structure)
+        self._structure, self._link = structure, (structure.pattern, coefficients)
         self._system = LatentSystem(structure.plan, system_weights, structure.factor)
-        self._links = list(zip(structure.links, link_weights, strict=True))
-
-    @classmethod
-    def of(cls, regression: Regression, system: LatentSystem, dtype: torch.dtype) -> Self:
-        links = [
-            _Link(link.slots, Pattern.from_padded(system.plan.slots[link.rows])) for link in regression.links
-        ]
-        structure = _Structure(regression.sets, links, system.plan, system.factor)
-        tensors = (regression.weights, system.weights, *(link.weights for link in regression.links))
-        return cls(system.weights.new_empty(0, 0, dtype=dtype), *tensors, structure=structure)
 
     def matmul(self, other: Tensor | LinearOperator) -> Tensor | LinearOperator:
         return super().matmul(other) if isinstance(other, LinearOperator) else self._matmul(other)
@@ -124,75 +99,42 @@ class LatentCovariance(LinearOperator):
     def columns(self, numbers: Tensor) -> Tensor:
         """Some columns of the matrix."""
         units = torch.arange(self.shape[-1], device=self.device).unsqueeze(-1) == numbers
-        return self._matmul(units.to(self.dtype))
+        return torch.cat([self._matmul(part.to(self.dtype)) for part in units.split(self._chunk_size, 1)], 1)
 
     def to_dense(self) -> Tensor:
         require_small(self.shape, "A dense covariance", "Use its matmul, diagonal or samples.")
-        return torch.cat(
-            [self.columns(part) for part in self._chunks(torch.arange(self.shape[-1], device=self.device))], 1
-        )
+        return self.columns(torch.arange(self.shape[-1], device=self.device))
 
     def zero_mean_mvn_samples(self, num_samples: int) -> Tensor:
-        f = self._system.deviations(self._weights.new_empty(2 * self._system.n, num_samples).normal_())
-        return self._propagate(f.new_empty(self.shape[-1], num_samples).normal_(), f).T.contiguous()
-
-    def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
-        return (
-            NoisyLinearOperator(self, other)
-            if isinstance(other, DiagLinearOperator)
-            else super().__add__(other)
-        )
+        f = self._system.deviations(self._system.weights.new_empty(2 * self._system.n, num_samples).normal_())
+        return sparse.multiply(*self._link, f).T.to(self.dtype).contiguous()
 
     def _matmul(self, rhs: Tensor) -> Tensor:
         if rhs.dim() != 2:
             matrix = rhs.unsqueeze(-1) if rhs.dim() == 1 else rhs.movedim(-2, 0)
             product = self._matmul(matrix.flatten(1))
             return product.squeeze(-1) if rhs.dim() == 1 else product.view(matrix.shape).movedim(0, -2)
-        innovations = sparse.solve_transposed(
-            self._pattern, self._weights, rhs.double()[self._structure.sets.flat_rows]
-        )
-        pulls = [
-            sparse.multiply_transposed(link.pattern, weights, innovations[link.slots], self._system.n)
-            for link, weights in self._links
-        ]
-        return self._propagate(innovations, self._system.covariance_product(sum(pulls[1:], pulls[0])))
-
-    def _propagate(self, innovations: Tensor, f: Tensor) -> Tensor:
-        for link, weights in self._links:
-            innovations = innovations.index_add(0, link.slots, sparse.multiply(link.pattern, weights, f))
-        return sparse.solve(self._pattern, self._weights, innovations)[self._slots].to(self.dtype)
+        pulls = sparse.multiply_transposed(*self._link, rhs.double(), self._system.n)
+        return sparse.multiply(*self._link, self._system.covariance_product(pulls)).to(rhs.dtype)
 
     def _diagonal(self) -> Tensor:
         return _Diagonal.apply(self._structure, *self._args)
 
     def _variances(self) -> Tensor:
-        """The posterior's factor and the test rows make one triangular factor, whose variances are exact."""
+        """The posterior's factor and the new rows make one triangular factor, whose variances are exact."""
         (triangle, sequence), n, t = self._structure.factor.triangle(), self._system.n, self.shape[-1]
-        cross = scipy.sparse.csr_array((t, n))
-        for link, weights in self._links:
-            slots = link.slots.cpu().numpy()
-            place = scipy.sparse.csr_array(
-                (np.ones(len(slots)), (slots, np.arange(len(slots)))), shape=(t, len(slots))
-            )
-            cross = cross + place @ to_scipy(link.pattern, weights, n)
-        pattern = self._pattern
-        joint = scipy.sparse.block_array(
-            [[triangle, None], [cross, to_scipy(pattern, self._weights, t)]], format="csr"
+        rows = [to_scipy(*self._link, n) / TINY, scipy.sparse.eye_array(t) / TINY]
+        joint = scipy.sparse.block_array([[triangle, None], rows], format="csr")
+        return sparse.triangle_variances(joint, np.concatenate([sequence, n + np.arange(t)]), n).to(
+            self._link[1]
         )
-        variances = sparse.triangle_variances(
-            joint, np.concatenate([sequence, n + pattern.order.cpu().numpy()]), n
-        )
-        return variances.to(self.device, self.dtype)[self._slots]
 
     @property
-    def _slots(self) -> Tensor:
-        return inverse_permutation(self._structure.sets.flat_rows)
-
-    def _chunks(self, numbers: Tensor) -> tuple[Tensor, ...]:
-        return numbers.split(max(1, _MAX_CHUNK_ENTRIES // (self._system.n + self.shape[-1])))
+    def _chunk_size(self) -> int:
+        return max(1, _MAX_CHUNK_ENTRIES // (self._system.n + self.shape[-1]))
 
     def _size(self) -> torch.Size:
-        return torch.Size((len(self._weights),) * 2)
+        return torch.Size((len(self._link[1]),) * 2)
 
     def _transpose_nonbatch(self) -> Self:
         return self
@@ -210,14 +152,10 @@ class _Diagonal(torch.autograd.Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
-        leaves = [
-            t.detach().requires_grad_(needed)
-            for t, needed in zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
-        ]
+        needs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
+        leaves = [tensor.detach().requires_grad_(is_needed) for tensor, is_needed in needs]
         with torch.enable_grad():
-            for numbers in LatentCovariance(*leaves, structure=ctx.structure)._chunks(
-                by_diagonal.nonzero()[:, 0]
-            ):
-                columns = LatentCovariance(*leaves, structure=ctx.structure).columns(numbers)
-                columns[numbers].diagonal().backward(by_diagonal[numbers])
+            covariance = LatentCovariance(*leaves, structure=ctx.structure)
+            for numbers in by_diagonal.nonzero()[:, 0].split(covariance._chunk_size):
+                covariance.columns(numbers)[numbers].diagonal().backward(by_diagonal[numbers])
         return None, *(leaf.grad for leaf in leaves)

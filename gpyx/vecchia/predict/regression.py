@@ -1,174 +1,178 @@
-"""Test points continue the Vecchia order, as latent values in their own maximin order.
+"""Each new row is predicted on its own: from the knots, and from training rows around it for the rest.
 
-Each is conditioned on its nearest training rows and, separately, on its nearest earlier test points. With
-one budget for both, a dense set of test points would crowd out the data.
+So its mean and variance do not depend on what else is predicted. The farthest rows of each list of
+neighbours fade out before others take their place, which keeps both continuous in the new inputs.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpyx.guards.checks import require_small
-from gpyx.vecchia.backends.choice import MAX_COMPILED_WIDTH
-from gpyx.vecchia.backends.pattern import Pattern, round_distance
-from gpyx.vecchia.backends.torch import search as brute_force
-from gpyx.vecchia.factor import sparse
+from gpyx.linalg.low_rank import TINY
+from gpyx.vecchia.backends.pattern import Pattern, compacted
+from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.conditionals import conditional_weights, latent_nugget
-from gpyx.vecchia.factor.covariance import MemberKernel
-from gpyx.vecchia.factor.plan import Plan
-from gpyx.vecchia.graph.points import PointSet, central_rows, inverse_permutation
-from gpyx.vecchia.graph.rules import Graph
+from gpyx.vecchia.factor.sparse import multiply
+from gpyx.vecchia.graph.neighborhoods import Neighborhoods, union
+from gpyx.vecchia.graph.outputs import OutputPointSet
+from gpyx.vecchia.graph.points import PointSet
+from gpyx.vecchia.scheme.auto import room_beside
+from gpyx.vecchia.scheme.knots import Knots, features_at
 
-MAX_SMALL_SET = 512
-"""Up to this many test points, sets are ordered all at once, and each set's slots are in sequence."""
+ROWS_PER_CHUNK = 2048
 
-_ONE_SIDED_RATIO = 0.1234
-"""A point lies outside the data if its least squared distance to a neighbour is this share of the largest.
-No regular grid meets the value exactly, so rounding never decides."""
+LEAST_VARIANCE = 1e-12
+"""As a share of the prior's. Less is rounding."""
 
+FADING_SHARE = 1 / 6
+"""Of each list of neighbours."""
 
-class TestSets(NamedTuple):
-    """c sets of t test points, numbered together in the order in which they are stored."""
-
-    rows: Tensor  # (c, t): the caller's row, within its set, of each slot
-    pattern: Pattern  # square, over the c t slots
-
-    @property
-    def flat_rows(self) -> Tensor:
-        """The caller's row of each slot, with the sets laid end to end."""
-        copies, t = self.rows.shape
-        return (self.rows + t * torch.arange(copies, device=self.rows.device).unsqueeze(-1)).flatten()
+FADING_NOISE = 0.01
+"""A neighbour that is half faded gets its own noise once more, and this share of the prior variance."""
 
 
-class Link(NamedTuple):
-    """Some test slots, with the training rows that each is conditioned on and their weights."""
+class Local(NamedTuple):
+    """Each of t new rows is `coefficients` times the values at `rows`, plus `features` times the knots'
+    weights, plus an error with this variance. The errors of nearby rows are correlated.
+    """
 
-    slots: Tensor
-    rows: Tensor
-    weights: Tensor
-
-
-class Regression(NamedTuple):
-    """W g + B v is standard normal, for the test points' latent values g and the training rows' values v."""
-
-    sets: TestSets
-    weights: Tensor  # of W
-    links: list[Link]  # the rows of B
-
-    def means(self, values: Tensor) -> Tensor:
-        """E(g | v), `(c, t, k)` in the caller's order, for v of shape `(1 or c, n, k)`."""
-        (copies, t), flat = self.sets.rows.shape, values.flatten(0, 1).double()
-        total = flat.new_zeros(copies * t, flat.shape[-1])
-        for slots, rows, weights in self.links:
-            if len(values) > 1:
-                rows = rows + values.shape[1] * (slots // t).unsqueeze(-1)
-            total = total.index_add(0, slots, sparse.multiply(Pattern.from_padded(rows), weights, flat))
-        means = sparse.solve(self.sets.pattern, self.weights, -total)
-        return means[inverse_permutation(self.sets.flat_rows)].unflatten(0, (copies, t))
+    rows: Pattern  # (t, k), over the training rows
+    coefficients: Tensor  # (t, k)
+    features: Tensor  # (t, u)
+    variances: Tensor  # (t,), without the scale
+    prior_variances: Tensor
 
 
 class Regressor:
-    """One member's kernel and training rows. Cost: O(t m^3), and a search tree that is built once."""
+    """One member's training rows. Cost: O(k^3 + k^2 u) a new row with k neighbours, whatever their number.
+
+    Args:
+        problem: Its noise is that of what is conditioned on: zero for latent values.
+        search: None for no neighbours.
+        count: The nearest rows to take.
+        is_plain: Whether to take those alone, and in full.
+    """
 
     def __init__(
-        self, kernel: MemberKernel, x: Tensor, noise: Tensor, scale: Tensor, num_neighbors: int
+        self,
+        problem: Problem,
+        search: Neighborhoods | None,
+        count: int,
+        knots: Knots | None = None,
+        *,
+        is_plain: bool = False,
     ) -> None:
-        self._kernel, self._x, self._noise, self._scale = kernel, x, noise, scale
-        self._m = min(num_neighbors, len(x))
-        # With all the data in view, the earlier test points are the only source of error.
-        self._num_earlier = 30 if self._m == len(x) else -(-self._m // 3)
+        self.problem, self.knots, self._search = problem, knots, search
+        self._count, self._is_plain = min(count, len(problem.x)), is_plain
 
-    @cached_property
-    def _points(self) -> PointSet:
-        return self._kernel.point_set(self._x)
+    def __str__(self) -> str:
+        if self._search is None:
+            return "from all rows"
+        return f"from the {self._count} nearest rows and {0 if self.knots is None else self.knots.rank} knots"
 
-    def regress(self, sets: Tensor, *, on_latent: bool = False) -> Regression:
-        """Condition `sets`, `(c, t, d)`, on the training rows' observations or on their latent values."""
-        (copies, t), m, n = sets.shape[:2], self._m, len(self._x)
+    def chunks(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The rows of `x`, `(t, d)`, in parts whose neighbours are largely the same."""
         require_small(
-            (copies * t, m + min(self._num_earlier, t)), "This prediction", "Predict at fewer rows at a time."
+            (min(len(x), ROWS_PER_CHUNK), self._count, self._count),
+            "This prediction",
+            "Use fewer neighbours.",
         )
-        coordinates = self._coordinates(sets)
-        order = order_test_sets(coordinates, self._num_earlier)
-        new_x, coordinates = (part.flatten(0, 1)[order.flat_rows] for part in (sets, coordinates))
+        if len(x) <= ROWS_PER_CHUNK:
+            return (torch.arange(len(x), device=x.device),)
+        return PointSet(self.problem.kernel.metric(x)).spatial_order.split(ROWS_PER_CHUNK)
 
-        slots, nearest = torch.arange(copies * t, device=sets.device), self._points.nearest(coordinates, m)
-        weights, link = self._condition(new_x, order.pattern, slots, nearest, on_latent)
-        wider = min(4 * m, MAX_COMPILED_WIDTH - order.pattern.width, n)
-        if wider <= m or not len(slots := _deep_in_gaps(order, coordinates, self._points.points, nearest)):
-            return Regression(order, weights, [link])
-        nearest = self._points.nearest(coordinates[slots], wider)
-        better, wide_link = self._condition(new_x, order.pattern, slots, nearest, on_latent)
-        link = link._replace(weights=link.weights.index_fill(0, slots, 0.0))
-        return Regression(order, weights.index_put((slots,), better), [link, wide_link])
-
-    def _coordinates(self, sets: Tensor) -> Tensor:
-        # The metric centres its inputs, so a training row goes along to tell by how much.
-        coordinates = self._kernel.metric(torch.cat([self._x[:1], sets.flatten(0, 1)]))
-        return (coordinates[1:] - coordinates[0] + self._points.points[0]).unflatten(0, sets.shape[:2])
-
-    def _condition(
-        self, new_x: Tensor, earlier: Pattern, slots: Tensor, nearest: Tensor, on_latent: bool
-    ) -> tuple[Tensor, Link]:
-        x, noise, local, m = self._x, self._noise, nearest, nearest.shape[1]
-        if nearest.numel() < len(x):
-            used, local = nearest.unique(return_inverse=True)
-            x, noise = x[used], noise[used]
-        both, indices = torch.cat([new_x, x]), earlier.indices[slots]
-        if on_latent:
-            diagonal = latent_nugget(self._kernel, both)
-        else:
-            diagonal = torch.cat([latent_nugget(self._kernel, new_x), noise / self._scale])
-        indices = torch.cat([indices[:, :1], len(new_x) + local.int(), indices[:, 1:]], -1)
-        weights = conditional_weights(
-            self._kernel, both, diagonal, Pattern(indices, earlier.lengths[slots] + m)
+    def regress(self, x: Tensor) -> Local:
+        """For one chunk."""
+        own = torch.arange(len(x), device=x.device).unsqueeze(-1)
+        found, pattern, weights, features, priors = self._factor(x, own, None)
+        whitened = weights.new_empty(len(x), 0) if features is None else multiply(pattern, weights, features)
+        first = weights[:, :1]
+        # The nugget served the factorisation only.
+        variances = (first[:, 0] ** -2 - latent_nugget(self.problem.kernel, x)).maximum(
+            LEAST_VARIANCE * priors + TINY
         )
-        own, on_rows, on_earlier = weights.split([1, m, earlier.width - 1], -1)
-        factor = self._scale.double().rsqrt()
-        return torch.cat([own, on_earlier], -1) * factor, Link(slots, nearest, on_rows * factor)
+        return Local(Pattern.from_padded(found), -weights[:, 1:] / first, whitened / first, variances, priors)
 
+    def link(self, x: Tensor, table: Tensor, added: Tensor, fading: Tensor) -> Tensor:
+        """The weights of each first entry of `table` on the new rows after it, given the data as well.
 
-def order_test_sets(coordinates: Tensor, count: int) -> TestSets:
-    """Give each point of `coordinates`, `(c, t, d)`, its `count` nearest predecessors in its set."""
-    copies, t = coordinates.shape[:2]
-    count = min(count, t - 1)
-    if t <= MAX_SMALL_SET:
-        rows = brute_force.maximin(coordinates, central_rows(coordinates))
-        ranked, positions = (
-            coordinates.take_along_dim(rows.unsqueeze(-1), 1),
-            torch.arange(t, device=rows.device),
-        )
-        earlier = brute_force.nearest(ranked, ranked, positions, count)
-        indices = torch.cat([positions.expand(copies, t).unsqueeze(-1), earlier], -1)
-        sequences = positions.expand(copies, t)
-    else:
-        plans = []
-        for points in map(PointSet, coordinates):
-            order = points.maximin()
-            plans.append(
-                Plan.from_graph(Graph(order, points.nearest_earlier(order, count)), points.spatial_order)
+        Args:
+            x: All new rows, `(t, d)`.
+            table: `(chunk, k)`: rows of `x`, padded with -1.
+            added: `(chunk, k)`: noise on each.
+            fading: `(chunk, k)`: as from `fading_factors`.
+        """
+        weights = self._factor(x, table, (added, fading))[2]
+        return weights[:, : table.shape[1]].where(table >= 0, 0.0)
+
+    def _factor(
+        self, x: Tensor, table: Tensor, extras: tuple[Tensor, Tensor] | None
+    ) -> tuple[Tensor, Pattern, Tensor, Tensor | None, Tensor]:
+        kernel, train_x, noise, scale = self.problem
+        found, fading = self._neighbors(x[table[:, 0]])
+        added, own_fading = extras or (fading.new_zeros(table.shape),) * 2
+        joined = torch.cat([table, (found + len(x)).where(found >= 0, -1)], 1)
+        diagonal = torch.cat([added, (noise[found] / scale).double()], 1)
+        fading = torch.cat([own_fading, fading], 1)
+        if table.shape[1] > 1:
+            moves = (joined < 0).byte().argsort(dim=1, stable=True)
+            joined, diagonal, fading = (part.gather(1, moves) for part in (joined, diagonal, fading))
+        used, pattern = compacted(joined, len(x) + len(train_x))
+        is_new = used < len(x)
+        both = torch.cat([x[used[is_new]], train_x[used[~is_new] - len(x)]])
+        variances, features = kernel.variances(both).double(), features_at(self.knots, both)
+        nuggets = latent_nugget(kernel, both)[pattern.indices]
+        diagonal = diagonal.maximum(nuggets) + (diagonal + FADING_NOISE * variances[pattern.indices]) * fading
+        weights = conditional_weights(kernel, both, diagonal, pattern, features, num_rows_in_all=len(train_x))
+        return found, pattern, weights, features, variances[pattern.indices[:, 0]]
+
+    def _neighbors(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The training rows for each of `x`, padded with -1, and their fading factors."""
+        kernel, train_x, search = self.problem.kernel, self.problem.x, self._search
+        if search is None:
+            return x.new_empty(len(x), 0, dtype=torch.int64), x.new_empty(len(x), 0, dtype=torch.float64)
+        # A metric centres its inputs, so a training row goes along to tell by how much.
+        with torch.no_grad():
+            metrics = kernel.metrics(torch.cat([train_x[:1], x]))
+        queries = [
+            new[1:] - new[0] + points.points[0] for new, points in zip(metrics, search.sets, strict=False)
+        ]
+        limits = search.order.new_full((len(x),), len(train_x))
+        lists = search.search(queries, limits, self._count, 0 if self._is_plain else room_beside(self._count))
+        factors = []
+        for metric, rows in lists:
+            # With several outputs a list is not ordered by distance alone, since each is sure of a share.
+            is_whole = (
+                self._is_plain
+                or rows.shape[1] >= len(train_x)
+                or isinstance(search.sets[metric], OutputPointSet)
             )
-        rows = torch.stack([plan.rows for plan in plans])
-        indices = torch.stack([plan.pattern.indices.where(plan.pattern.is_entry, -1) for plan in plans])
-        sequences = torch.stack([plan.pattern.order for plan in plans])
-    starts = t * torch.arange(copies, dtype=torch.int32, device=rows.device).unsqueeze(-1)
-    indices = (indices + starts.unsqueeze(-1)).where(indices >= 0, -1)
-    return TestSets(rows, Pattern.from_padded(indices.flatten(0, 1), (sequences + starts).flatten()))
+            factors.append(fading_factors(self.problem, x, train_x, rows, None if is_whole else metric))
+        return faded_union([part.rows for part in lists], factors)
 
 
-def _deep_in_gaps(sets: TestSets, coordinates: Tensor, data: Tensor, observed: Tensor) -> Tensor:
-    """The few slots that lie farthest from all that precedes them, and see the data from one side only.
+def faded_union(lists: list[Tensor], factors: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The distinct rows of several lists, each with the least of its fading factors."""
+    (table, columns), joined = union(torch.cat(lists, 1)), torch.cat(factors, 1)
+    least = torch.zeros_like(joined).scatter_reduce(1, columns, joined, "amin", include_self=False)
+    return table, least[:, : table.shape[1]]
 
-    They settle the coarse shape of the prediction in a gap, so more neighbours for them help all the others.
+
+def fading_factors(problem: Problem, x: Tensor, others: Tensor, rows: Tensor, metric: int | None) -> Tensor:
+    """Factors on added noise for `others[rows]`, which are listed from the nearest to each of `x` on.
+
+    They are zero for most, and grow without bound towards the last distance. If the list is not full, or
+    the last distances are all equal, or `metric` is None, they are all zero.
     """
-    t, pattern = sets.rows.shape[1], sets.pattern
-    count = min(t // 16, max(48, t // 64))
-    if not count:
-        return observed.new_empty(0)
-    near, far = ((coordinates - data[observed[:, k]]).square().sum(-1) for k in (0, -1))
-    to_earlier = (coordinates - coordinates[pattern.indices[:, 1]]).square().sum(-1)
-    gaps = round_distance(near.where(pattern.lengths == 1, near.minimum(to_earlier)))
-    gaps = gaps.where(near > _ONE_SIDED_RATIO * far, 0.0).view(-1, t)
-    return (gaps > gaps.topk(count + 1).values[:, -1:]).flatten().nonzero()[:, 0]
+    count = min(rows.shape[1], 2 + int(FADING_SHARE * rows.shape[1]))
+    if metric is None or count < 2:
+        return x.new_zeros(rows.shape, dtype=torch.float64)
+    points = torch.cat([x.unsqueeze(1), others[rows[:, -count:]]], 1)
+    coordinates = problem.kernel.metrics(points.flatten(0, 1))[metric].unflatten(0, points.shape[:2])
+    distances = (coordinates[:, 1:] - coordinates[:, :1]).square().sum(-1)
+    start, span = distances[:, :1], distances[:, -1:] - distances[:, :1]
+    is_fading = (rows[:, -1:] >= 0) & (span > 1e-7 * start)
+    share = ((distances - start) / span.where(is_fading, torch.inf)).clamp(0, 1)
+    return torch.nn.functional.pad((share / (1 + 1e-3 - share)) ** 4, (rows.shape[1] - count, 0))

@@ -22,7 +22,7 @@ from gpyx.vecchia.backends.numba.lanes import LANES, scratch
 from gpyx.vecchia.backends.numba.pieces import in_threads
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
 
-ENTRIES_PER_TABLE = 2**21
+ENTRIES_PER_TABLE = 2**20
 
 # Pairs are shared within tiles of neighbouring blocks, small enough for 16-bit slots.
 _PAIRS_PER_TILE = 2**16

@@ -1,4 +1,4 @@
-"""The response variant's likelihood as a sum over ranks, each of which has the blocks of one region."""
+"""Parts of a plan, each with the blocks of one region: a rank's share, or a chunk that bounds the memory."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -9,10 +9,9 @@ from torch import Tensor
 from gpyx.parallel.ranks import Ranks, current_ranks
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.batch import Batch
-from gpyx.vecchia.factor.operator import whiten_copies
-from gpyx.vecchia.factor.plan import Plan, PlanCache
 from gpyx.vecchia.graph.points import PointSet, inverse_permutation
-from gpyx.vecchia.graph.rules import GraphRule
+from gpyx.vecchia.graph.rules import Graph
+from gpyx.vecchia.scheme.cache import Scheme, SchemeCache, Wish
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +36,17 @@ class Shard:
         table.copy_(variables.index_select(0, entries).view_as(table))
         return cls(rows[is_used], Pattern.from_padded(table, None, groups), len(rows))
 
+    @classmethod
+    def cut(cls, plan: Any, number: int, count: int) -> Shard:
+        """One of `count` equal parts of the blocks of a plan or a shard."""
+        pattern, size = plan.pattern, len(plan.pattern.blocks)
+        blocks = pattern.blocks[size * number // count : size * (number + 1) // count]
+        is_member = blocks >= 0
+        own = Pattern(pattern.indices[blocks[is_member]], pattern.lengths[blocks[is_member]])
+        groups = (is_member.flatten().cumsum(0).view_as(blocks) - 1).where(is_member, -1)
+        table = own.indices.where(own.is_entry, -1)
+        return cls.from_table(table, plan.rows, None if pattern.groups is None else groups)
+
     def neighbors_of(self, rows: Tensor) -> Tensor:
         """As `Plan.neighbors_of`. Each row is looked up by the rank that has it."""
         pattern, places = self.pattern, rows.new_full((self.num_rows,), -1)
@@ -48,21 +58,25 @@ class Shard:
         return cast(Ranks, current_ranks()).add([found])[0][:, 1:] - 1
 
     def on(self, device: torch.device) -> Shard:
-        return Shard(self.rows.to(device), self.pattern.on(device), self.num_rows)
+        return (
+            self
+            if self.rows.device == device
+            else Shard(self.rows.to(device), self.pattern.on(device), self.num_rows)
+        )
 
 
-class ShardCache(PlanCache):
+class ShardCache(SchemeCache):
     """Keeps this rank's shards, and renews them at the steps at which one process would renew its plans."""
 
     _place: tuple[int, int] | None = None
 
-    def for_batch(self, batch: Batch, ranks: Ranks, *, is_exact: bool) -> list[Shard]:
+    def for_batch(self, batch: Batch, ranks: Ranks, wish: Wish, *, is_exact: bool) -> list[Scheme]:
         """One for each member of the batch, after checking that all ranks have the same batch and rule."""
         if self._place != (ranks.rank, ranks.size):
             self._place = ranks.rank, ranks.size
             self.clear()
         rule = self.rule
-        settings = rule.num_neighbors, rule.options, self.is_frozen, self.is_empty, is_exact
+        settings = rule.num_neighbors, rule.options, self.is_frozen, len(self.latest), wish, is_exact
         ranks.require_same(
             batch.x.device,
             {
@@ -75,14 +89,17 @@ class ShardCache(PlanCache):
                 "the plan's settings": settings,
             },
         )
-        return cast(list[Shard], self.get(batch.kernels, batch.inputs, is_exact=is_exact))
+        schemes = self.get(list(batch), wish, is_exact=is_exact)
+        choices = [(scheme.remedy, scheme.knots.tolist()) for scheme in schemes]
+        ranks.require_same(batch.x.device, {"the knots that rounding has led them to": choices})
+        return schemes
 
-    def lay_out(self, points: PointSet) -> Any:
+    def lay_out(self, points: PointSet, order: Tensor, graph: Graph | None = None) -> Any:
         rule, ranks = self.rule, cast(Ranks, current_ranks())
-        is_nearest = isinstance(rule.neighbors, str) and rule.neighbors == "nearest"
+        is_nearest = graph is None and (rule.is_adaptive or rule.is_named("nearest"))
         if not (is_nearest and 0 < rule.num_neighbors < len(points) - 1):
-            return _cut_from(super().lay_out(points), ranks)
-        order, rows = GraphRule(0, rule.ordering, "previous").build(points).order, points.spatial_order
+            return Shard.cut(super().lay_out(points, order, graph), ranks.rank, ranks.size)
+        rows = points.spatial_order
         own = ranks.share(len(rows))
         slots = torch.nn.functional.pad(inverse_permutation(rows)[order].int(), (1, 0), value=-1)
         positions = points.nearest_earlier(order, rule.num_neighbors, rows[own]).add_(1)
@@ -91,37 +108,3 @@ class ShardCache(PlanCache):
         table[:, 1:] = slots.index_select(0, positions.flatten()).view_as(positions)
         del positions
         return Shard.from_table(table, rows)
-
-
-def sharded_inv_gram_logdet(
-    batch: Batch, shards: list[Shard], ranks: Ranks, columns: Tensor
-) -> tuple[Tensor, Tensor]:
-    """`VecchiaLinearOperator.inv_gram_logdet`, in float64, with only this rank's weights in memory."""
-    ranks.require_same(columns.device, {"the targets or the mean": columns})
-
-    def add_up(x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> list[Tensor]:
-        members = list(Batch(batch.kernel, x, noise, scale))
-
-        def of_member(number: int, copies: Tensor) -> list[Tensor]:
-            shard, size = shards[number], copies.shape[-1]
-            if not len(shard.pattern.lengths):
-                return [copies.new_zeros(len(copies), k, k, dtype=torch.float64) for k in (size, 1)]
-            factor = members[number].take(shard.rows).factor(shard.pattern)
-            whitened, logdet = whiten_copies(factor, copies.index_select(1, shard.rows))
-            return [whitened.mT @ whitened, logdet]
-
-        return batch.members.map(of_member, columns)
-
-    gram, logdet = ranks.sum(add_up, (batch.x, batch.noise, batch.scale, columns), batch.kernel)
-    return gram, logdet[..., 0, 0]
-
-
-def _cut_from(plan: Plan, ranks: Ranks) -> Shard:
-    """This rank's share of the plan's blocks."""
-    pattern = plan.pattern
-    blocks = pattern.blocks[ranks.share(len(pattern.blocks))]
-    is_member = blocks >= 0
-    own = Pattern(pattern.indices[blocks[is_member]], pattern.lengths[blocks[is_member]])
-    groups = (is_member.flatten().cumsum(0).view_as(blocks) - 1).where(is_member, -1)
-    table = own.indices.where(own.is_entry, -1)
-    return Shard.from_table(table, plan.rows, None if pattern.groups is None else groups)

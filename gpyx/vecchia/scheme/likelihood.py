@@ -1,0 +1,94 @@
+"""The likelihood of a scheme, from sums over parts of its rows: those of a rank, and chunks of them."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from gpyx.guards.adjoints import first_order
+from gpyx.linalg.low_rank import Sums
+from gpyx.parallel.ranks import Ranks
+from gpyx.vecchia.factor.batch import Batch, Problem
+from gpyx.vecchia.factor.conditionals import rescaled
+from gpyx.vecchia.factor.operator import whiten_copies
+from gpyx.vecchia.factor.sparse import InverseFactor, multiply
+from gpyx.vecchia.scheme.cache import Scheme
+from gpyx.vecchia.scheme.knots import Knots, features_at
+from gpyx.vecchia.scheme.shards import Shard
+from gpyx.vecchia.scheme.sites import Merged
+
+MAX_KEPT_FEATURES, FEATURES_PER_CHUNK = 2**25, 2**23
+"""Beyond this many of the knots' features, they are computed in chunks, and again in the backward pass."""
+
+
+def inv_gram_logdet(
+    batch: Batch, schemes: list[Scheme], ranks: Ranks | None, columns: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As in `StructuredLinearOperator`, in float64. Cost: O(n (m^3 + m^2 u + u^2))."""
+    problems = list(batch)
+    gram, logdet = batch.members.map(
+        lambda k, copies: _of_member(problems[k], schemes[k], ranks, copies), columns
+    )
+    return gram, logdet[..., 0, 0]
+
+
+def _of_member(problem: Problem, scheme: Scheme, ranks: Ranks | None, copies: Tensor) -> list[Tensor]:
+    merged, columns = Merged(problem, scheme.sites), copies.double()
+
+    def add_up(x: Tensor, noise: Tensor, scale: Tensor, means: Tensor) -> Sums:
+        own = Problem(problem.kernel, x, noise, scale)
+        return sums(own, scheme.plan, Knots.at(own, scheme.knots), means)
+
+    inputs = (*merged.problem[1:], merged.means(columns))
+    total = add_up(*inputs) if ranks is None else Sums(*ranks.sum(add_up, inputs, problem.kernel.kernel))
+    (gram, logdet), (more_gram, more_logdet) = total.inv_gram_logdet(), merged.scatter(columns)
+    return [gram + more_gram, (logdet + more_logdet).expand(len(copies), 1, 1)]
+
+
+def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> Sums:
+    """Over the rows of a plan or a shard, for float64 targets `(copies, n, k)`."""
+    rank, k = 0 if knots is None else len(knots.whitener), copies.shape[-1]
+    if not len(plan.pattern.lengths):
+        shapes = (rank, rank), (len(copies), rank, k), (len(copies), k, k), ()
+        return Sums(*map(copies.new_zeros, shapes))
+
+    def over(part: Shard) -> Sums:
+        factor, features = whitened_features(problem.take(part.rows), part, knots)
+        targets, logdet = whiten_copies(factor, copies.index_select(1, part.rows))
+        return Sums(_Gram.apply(features), (targets.mT @ features).mT, targets.mT @ targets, logdet[0, 0, 0])
+
+    if (size := len(plan.pattern.lengths) * rank) <= MAX_KEPT_FEATURES:
+        return over(plan)
+    count = -(-size // FEATURES_PER_CHUNK)
+    if (key := (Shard, count)) not in plan.pattern.cache:
+        plan.pattern.cache[key] = [Shard.cut(plan, number, count) for number in range(count)]
+    parts = (
+        checkpoint(over, part, use_reentrant=False, preserve_rng_state=False)
+        for part in plan.pattern.cache[key]
+    )
+    return reduce(Sums.plus, parts)
+
+
+def whitened_features(problem: Problem, plan: Shard, knots: Knots | None) -> tuple[InverseFactor, Tensor]:
+    """W for what the knots leave, and W V, for a problem whose rows are the plan's variables."""
+    features = features_at(knots, problem.x)
+    factor = problem.factor(plan.pattern, features)
+    if features is None:
+        return factor, factor.weights.new_empty(len(factor.weights), 0)
+    return factor, rescaled(multiply(*factor, features), 1 / problem.scale)
+
+
+class _Gram(torch.autograd.Function):
+    """`matrix.T @ matrix`, whose gradient takes one large product where autograd's takes two."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        ctx.save_for_backward(matrix)
+        return matrix.mT @ matrix
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, by_gram: Tensor) -> Tensor:
+        return ctx.saved_tensors[0] @ (by_gram + by_gram.mT)
