@@ -10,6 +10,7 @@ from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from botorch.test_functions import Hartmann
 from gpytorch.kernels import MaternKernel, ScaleKernel
+from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import gpyx
 
@@ -29,7 +30,7 @@ base_kernel = ScaleKernel(MaternKernel(2.5, ard_num_dims=6))
 kernel = gpyx.VecchiaKernel(base_kernel, num_neighbors=20, num_prediction_neighbors=num_nearest)
 model = SingleTaskGP(x, y, covar_module=kernel)
 # The stock marginal likelihood would ask for an n x n factor, now that BoTorch is imported.
-mll = gpyx.ProfiledMarginalLogLikelihood(model.likelihood, model)
+mll = ExactMarginalLogLikelihood(model.likelihood, model)
 fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"ftol": 1e-5}})
 
 values = [objective(x, noise=False).max().item()]
