@@ -29,7 +29,6 @@ base_kernel = ScaleKernel(MaternKernel(2.5, ard_num_dims=6))
 # In six dimensions, the height of a peak takes many more neighbours than the hyperparameters do.
 kernel = gpyx.VecchiaKernel(base_kernel, num_neighbors=20, num_prediction_neighbors=num_nearest)
 model = SingleTaskGP(x, y, covar_module=kernel)
-# The stock marginal likelihood would ask for an n x n factor, now that BoTorch is imported.
 mll = ExactMarginalLogLikelihood(model.likelihood, model)
 fit_gpytorch_mll(mll, optimizer_kwargs={"options": {"ftol": 1e-5}})
 

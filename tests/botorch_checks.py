@@ -110,7 +110,7 @@ def import_changes_no_ready_made_model():
 
 
 def stock_mll_is_not_dense():
-    for kernel in vecchia(), ScaleKernel(fic()):
+    for kernel in vecchia(neighbors="nearest"), ScaleKernel(fic()):
         model = single_task(kernel, wave(1000))
         with LargestTensor() as largest:
             value = log_likelihood(model)
@@ -210,7 +210,7 @@ def paths_have_the_posterior_moments():
     (x, y), new_x = wave(300), wave(30, seed=2)[0]
     subset = gpyx.FICKernel(matern(), wave(12, seed=1)[0], approximation="sr")
     sampler = partial(draw_kernel_feature_paths, num_features=4096)
-    for kernel in ScaleKernel(fic()), subset:
+    for kernel in vecchia(30, neighbors="nearest"), ScaleKernel(fic()), subset:
         model = single_task(kernel, (3 * x, 5 * y), input_transform=Normalize(2))
         with torch.no_grad():
             values = draw_matheron_paths(model, torch.Size([400]), sampler)(3 * new_x)

@@ -22,6 +22,7 @@ from gpyx.bridge.means import BasisMean
 from gpyx.bridge.noise import missing_targets, mix, without_missing
 from gpyx.guards.checks import require_finite
 from gpyx.guards.inference_mode import lasting_tensors
+from gpyx.linalg.joint import MAX_DENSE_ROWS, DenseCovariance, LazyCovariance
 from gpyx.linalg.low_rank import singular_root
 from gpyx.linalg.operator import NoisyLinearOperator
 from gpyx.linalg.triangular import lower_inverse
@@ -45,6 +46,14 @@ class Trend(NamedTuple):
         # That error moves the prediction by the part of the trend which the process does not restore.
         unexplained = self.columns - predicted
         return RootLinearOperator(unexplained @ singular_root(self.mean.coefficient_covariance))
+
+
+def _plus_trend(covariance: LinearOperator, trend: LinearOperator) -> LinearOperator:
+    """The sum, whose roots and densities are exact for a small set."""
+    if not 0 < covariance.shape[-1] <= MAX_DENSE_ROWS:
+        return _WithTrend(covariance, trend)
+    variances = covariance.diagonal() + trend.diagonal()
+    return LazyCovariance.of(variances, lambda: DenseCovariance(covariance.to_dense() + trend.to_dense()))
 
 
 class _WithTrend(PsdSumLinearOperator):
@@ -143,7 +152,7 @@ class PredictionStrategy:
             return test_mean + test_test_covar.from_members(means[..., 0]), test_test_covar.joined(covariance)
         self._with_trend = self._with_trend or self.with_columns(self.train_prior_dist.trend_columns)
         means, covariance = self._with_trend._posterior_for(x).predict(x, **options)
-        return test_mean + means[..., 0], _WithTrend(covariance, trend.covariance(means[..., 1:]))
+        return test_mean + means[..., 0], _plus_trend(covariance, trend.covariance(means[..., 1:]))
 
     def get_fantasy_strategy(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +10,22 @@ from torch._C._functorch import is_legacy_batchedtensor
 
 type Gradients = tuple[Tensor | None, ...]
 
+type Plain = tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor | None]]
+"""A differentiable function that returns a tuple, and its inputs: the last arguments of `forward`."""
+
 
 class Adjoint(torch.autograd.Function):
     """An autograd function whose `backward` is neither differentiable nor vectorised.
 
-    Vectorised Jacobians call it once for each cotangent. Under `create_graph=True` its gradients are right,
-    and raise an error if they are differentiated, unless the subclass defines `plain_backward`: a slower
-    one in differentiable torch. Torch's `once_differentiable` would let `autograd.grad` return a second
-    derivative that lacks this function's term.
+    Vectorised Jacobians call that once for each cotangent. If its gradients are differentiated, the slower
+    `plain` version is evaluated, and without one there is an error. Torch's `once_differentiable` would let
+    `autograd.grad` return a second derivative that lacks this function's term.
     """
 
-    plain_backward: Callable[..., Gradients] | None = None
+    @staticmethod
+    def plain(ctx: Any) -> Plain | None:
+        """What `forward` computed."""
+        return None
 
     def __init_subclass__(cls) -> None:
         forward, backward = cls.forward, cls.backward
@@ -35,31 +40,58 @@ class Adjoint(torch.autograd.Function):
 
         @wraps(backward)
         def guarded(ctx: Any, *cotangents: Tensor) -> Gradients:
-            if torch.is_grad_enabled() and cls.plain_backward is not None:
-                return cls.plain_backward(ctx, *cotangents)
-            with torch.no_grad():
-                is_vectorised = any(map(is_legacy_batchedtensor, cotangents))
-                gradients = (
-                    _one_by_one(backward, ctx, cotangents) if is_vectorised else backward(ctx, *cotangents)
-                )
+            if any(map(is_legacy_batchedtensor, cotangents)):
+                return _one_by_one(guarded, ctx, cotangents)
             if not torch.is_grad_enabled():
-                return gradients
-            sources = [*ctx.anchors, *cotangents]
-            return tuple(part if part is None else part + _Refusal.apply(*sources) for part in gradients)
+                return backward(ctx, *cotangents)
+            with torch.no_grad():
+                gradients = backward(ctx, *cotangents)
+            function, inputs = cls.plain(ctx) or (None, ctx.anchors)
+            return _Gradients.apply(function, gradients, len(inputs), *inputs, *cotangents)
 
         cls.forward, cls.backward = staticmethod(anchored), staticmethod(guarded)  # type: ignore[method-assign]
 
 
-def pulled_back(function: Callable[..., Any], inputs: Sequence[Tensor | None], cotangents: Any) -> Gradients:
-    """For a `plain_backward`: the differentiable gradients by `inputs` of `function(*inputs)`."""
-    # Views, so that an input that was computed from another does not add to that one's gradient.
-    views = [part.view_as(part) if part is not None and part.requires_grad else part for part in inputs]
-    outputs = function(*views)
-    live = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
-    wanted = [part for part in views if part is not None and part.requires_grad]
-    ends, weights = zip(*live, strict=True)
-    found = iter(torch.autograd.grad(ends, wanted, weights, create_graph=True, allow_unused=True))
-    return tuple(next(found) if part is not None and part.requires_grad else None for part in views)
+class _Gradients(torch.autograd.Function):
+    """Makes gradients that are already known a function of an `Adjoint`'s inputs and cotangents."""
+
+    @staticmethod
+    def forward(ctx: Any, function: Any, gradients: Gradients, num_inputs: int, *sources: Any) -> Gradients:
+        ctx.function, ctx.num_inputs = function, num_inputs
+        ctx.save_for_backward(*sources)
+        return tuple(None if part is None else part.detach() for part in gradients)
+
+    @staticmethod
+    def backward(ctx: Any, *by_gradients: Tensor | None) -> Gradients:
+        if ctx.function is None:
+            raise RuntimeError(
+                "gpyx has first derivatives only of this quantity. For its Hessian, take differences of "
+                "the gradient."
+            )
+        count, has_graph = ctx.num_inputs, torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Views, so that a source that was computed from another does not add to that one's gradient.
+            views = [part if part is None else part.view_as(part) for part in ctx.saved_tensors]
+            first = _grad(ctx.function(*views[:count]), views[:count], views[count:], True)
+            return None, None, None, *_grad(first, views, by_gradients[-count:], has_graph)
+
+
+def _grad(
+    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], has_graph: bool
+) -> Gradients:
+    """`autograd.grad` for lists that may hold None, and tensors without a graph."""
+
+    def is_live(tensor: Tensor | None) -> bool:
+        return tensor is not None and tensor.requires_grad
+
+    pairs = [
+        (end, by) for end, by in zip(outputs, cotangents, strict=True) if is_live(end) and by is not None
+    ]
+    if not pairs:
+        return (None,) * len(inputs)
+    (ends, weights), wanted = zip(*pairs, strict=True), list(filter(is_live, inputs))
+    found = iter(torch.autograd.grad(ends, wanted, weights, create_graph=has_graph, allow_unused=True))
+    return tuple(next(found) if is_live(part) else None for part in inputs)
 
 
 def _one_by_one(backward: Callable[..., Gradients], ctx: Any, cotangents: Sequence[Tensor]) -> Gradients:
@@ -70,21 +102,6 @@ def _one_by_one(backward: Callable[..., Gradients], ctx: Any, cotangents: Sequen
     return tuple(
         None if parts[0] is None else torch._add_batch_dim(torch.stack(parts), 0, level) for parts in results
     )
-
-
-class _Refusal(torch.autograd.Function):
-    """A zero that depends on its arguments, and cannot be differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, *sources: Tensor) -> Tensor:
-        return torch.zeros((), device="cpu")
-
-    @staticmethod
-    def backward(ctx: Any, by_zero: Tensor) -> NoReturn:
-        raise RuntimeError(
-            "gpyx has second derivatives of predictions by the test inputs, but first derivatives only of "
-            "this. For a Hessian, take differences of the gradient."
-        )
 
 
 def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:

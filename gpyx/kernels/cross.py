@@ -15,7 +15,7 @@ from gpytorch import settings
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
-from gpyx.guards.adjoints import Adjoint, Gradients, pulled_back
+from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.kernels.profiles import MATERN_12, RBF, SLOPES, evaluate_in_place, plain_profile, stretch
 from gpyx.kernels.tree import StationaryTerm, stationary_terms
 from gpyx.parallel.threads import share_chunks
@@ -139,8 +139,8 @@ class _Evaluate(Adjoint):
         return None, *ctx.cross.map_chunks_backward(pull_back)[1]
 
     @staticmethod
-    def plain_backward(ctx: Any, *cotangents: Tensor) -> Gradients:
-        return None, *pulled_back(ctx.cross.plain, ctx.cross.inputs, cotangents)
+    def plain(ctx: Any) -> Plain:
+        return ctx.cross.plain, ctx.cross.inputs
 
 
 def pairwise_distances(x1: Tensor, x2: Tensor) -> Tensor:

@@ -76,7 +76,10 @@ class TaskKernel(OutputKernel):
     @property
     def output_covariance(self) -> Tensor:
         covariance = self.tasks.covar_matrix.to_dense()
-        return covariance if self.mixing is None else self.mixing @ covariance @ self.mixing.mT
+        if self.mixing is None:
+            return covariance
+        mixing = self.mixing.to(covariance)
+        return mixing @ covariance @ mixing.mT
 
 
 class _EntryKernel(RowKernel):

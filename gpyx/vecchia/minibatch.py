@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood
+from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, Likelihood, MultitaskGaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.models import ExactGP
 from torch import Tensor
@@ -64,6 +64,8 @@ class MinibatchMarginalLogLikelihood(ExactMarginalLogLikelihood):
         if not self.model.training:
             raise RuntimeError("The model is in eval mode. Call model.train() first.")
         targets = self.model.train_targets
+        if isinstance(self.likelihood, MultitaskGaussianLikelihood):
+            raise ValueError("Minibatches need one output a row. Add a column of tasks for an IndexKernel.")
         n = targets.shape[-1]
         rows = _checked_rows(rows, n).to(targets.device)
         self._keep_neighbors_fresh(n)

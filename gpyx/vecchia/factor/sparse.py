@@ -11,7 +11,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.backends.torch import sparse as torch_sparse
@@ -81,7 +81,7 @@ def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
     return choice.for_products(pattern).sparse.sampled_outer(pattern, left, right)
 
 
-class _Whiten(torch.autograd.Function):
+class _Whiten(Adjoint):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
         ctx.pattern = pattern
@@ -89,7 +89,6 @@ class _Whiten(torch.autograd.Function):
         return choice.for_products(pattern).sparse.multiply(pattern, weights, columns), weights[:, 0].clone()
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_product: Tensor, by_first: Tensor) -> tuple[Tensor | None, ...]:
         (weights, columns), backend = ctx.saved_tensors, choice.for_products(ctx.pattern).sparse
         by_weights = by_columns = None
@@ -100,8 +99,17 @@ class _Whiten(torch.autograd.Function):
             by_columns = backend.multiply_transposed(ctx.pattern, weights, by_product, len(columns))
         return None, by_weights, by_columns
 
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        indices, is_entry = ctx.pattern.indices, ctx.pattern.is_entry
 
-class _MultiplyTransposed(torch.autograd.Function):
+        def product(weights: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+            return ((weights * is_entry).unsqueeze(-1) * columns[indices]).sum(1), weights[:, 0]
+
+        return product, ctx.saved_tensors
+
+
+class _MultiplyTransposed(Adjoint):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
         ctx.pattern = pattern
@@ -109,14 +117,13 @@ class _MultiplyTransposed(torch.autograd.Function):
         return choice.for_products(pattern).sparse.multiply_transposed(pattern, weights, columns, size)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
         (weights, columns), backend = ctx.saved_tensors, choice.for_products(ctx.pattern).sparse
         by_weights = sampled_outer(ctx.pattern, columns, by_product)
         return None, by_weights, backend.multiply(ctx.pattern, weights, by_product), None
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(Adjoint):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, columns: Tensor, transposed: bool) -> Tensor:
         solution = choice.for_solves(pattern).sparse.solve(pattern, weights, columns, transposed)
@@ -125,7 +132,6 @@ class _Solve(torch.autograd.Function):
         return solution
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
         by_columns = choice.for_solves(ctx.pattern).sparse.solve(
@@ -135,7 +141,7 @@ class _Solve(torch.autograd.Function):
         return None, sampled_outer(ctx.pattern, *sides), by_columns, None
 
 
-class _Variances(torch.autograd.Function):
+class _Variances(Adjoint):
     @staticmethod
     def forward(ctx: Any, pattern: Pattern, weights: Tensor, least: float) -> Tensor:
         ctx.pattern = pattern
@@ -144,7 +150,6 @@ class _Variances(torch.autograd.Function):
         return triangle_variances(factor, pattern.order.cpu().numpy(), 0, least).to(weights)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_variances: Tensor) -> tuple[None, Tensor, None]:
         (weights,), pattern = ctx.saved_tensors, ctx.pattern
         total, n = torch.zeros_like(weights), len(weights)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpyx.guards.checks import require_small
+from gpyx.linalg import joint as forms
 from gpyx.linalg.low_rank import jittered_cholesky
 from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.backends.pattern import Pattern
@@ -24,7 +25,7 @@ from gpyx.vecchia.graph.rules import Graph
 from gpyx.vecchia.predict.regression import Regressor, faded_union, fading_factors
 from gpyx.vecchia.scheme.operator import Packing, SchemeLinearOperator
 
-MAX_DENSE_ROWS = 2048
+MAX_DENSE_ROWS = forms.MAX_DENSE_ROWS
 """Up to here a set keeps the caller's order, so that appending rows changes nothing for the earlier ones.
 BoTorch relies on that. A larger set is put in maximin order, and gets a sparse factor."""
 

@@ -10,7 +10,7 @@ from linear_operator import LinearOperator
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.guards.checks import require_small
 from gpyx.linalg.low_rank import TINY
 from gpyx.vecchia.backends.pattern import Pattern
@@ -140,7 +140,7 @@ class LatentCovariance(LinearOperator):
         return self
 
 
-class _Diagonal(torch.autograd.Function):
+class _Diagonal(Adjoint):
     """The value is near-linear in cost. The gradient takes a solve for each entry that has a cotangent."""
 
     @staticmethod
@@ -150,7 +150,6 @@ class _Diagonal(torch.autograd.Function):
         return LatentCovariance(*tensors, structure=structure)._variances()
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_diagonal: Tensor) -> tuple[Tensor | None, ...]:
         needs = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
         leaves = [tensor.detach().requires_grad_(is_needed) for tensor, is_needed in needs]

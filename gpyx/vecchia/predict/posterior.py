@@ -1,7 +1,7 @@
 """The posterior of a batch of models, from that of each member."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,13 +9,11 @@ from linear_operator import LinearOperator
 from linear_operator.operators import PsdSumLinearOperator
 from torch import Tensor
 
+from gpyx.linalg.joint import DenseCovariance, LazyCovariance
 from gpyx.linalg.members import Members, compact
-from gpyx.linalg.operator import inv_gram_logdet
-from gpyx.linalg.sharded_operator import Recipe
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor.sparse import multiply
 from gpyx.vecchia.predict import joint
-from gpyx.vecchia.predict.operators import DenseCovariance, LazyCovariance
 from gpyx.vecchia.predict.regression import Local, Regressor
 
 
@@ -112,17 +110,11 @@ class VecchiaPosterior:
             found[member] = own = self._marginals(member, sets, numbers, keeps_root)
             return [part.to(x.dtype).view(len(sets), t, -1) for part in own[:2]]
 
-        def covariance() -> LinearOperator:
-            with torch.set_grad_enabled(is_eager):
-                return self._joint(rows, found, is_eager)
-
         means, variances = self._members.map(marginals, rows, self._sets)
         if t == 1:
             return means, DenseCovariance(variances)
-        whole = cache(covariance)
-        return means, whole() if is_eager else LazyCovariance(
-            variances, recipe=Recipe(lambda columns: inv_gram_logdet(whole(), columns), whole)
-        )
+        whole = partial(self._joint, rows, found, is_eager)
+        return means, whole() if is_eager else LazyCovariance.of(variances[..., 0], whole)
 
     def _marginals(self, member: int, sets: Tensor, numbers: Tensor, with_root: bool) -> Marginals:
         x, numbers = sets.flatten(0, 1), numbers.expand(-1, sets.shape[1], -1).flatten()
