@@ -5,7 +5,7 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 
 from gpyx.observations.families import Poisson
-from gpyx.observations.newton import iterate, settle
+from gpyx.observations.newton import Step, iterate, settle
 from gpyx.observations.smoothers import Independent, WithLowRank
 from gpyx.observations.working import Problem, solve
 from tests.support import assert_near
@@ -37,9 +37,9 @@ def test_steps_that_overshoot_are_shortened():
         lambda point: (-3 * point, float(point.norm())), start, lambda point: -float(point @ point)
     )
     assert climbed.norm() < 1e-6
-    assert settle(lambda point: (-3 * point, start), start, 1e-7).norm() < 1e-6
+    assert settle(lambda point: Step(-3 * point, start, 9 * start), start, 1e-7).norm() < 1e-6
 
 
 def test_an_iteration_that_never_settles_is_an_error():
     with pytest.raises(NotPSDError, match="mode"):
-        settle(lambda point: (torch.ones_like(point),) * 2, torch.zeros(2), 1e-7)
+        settle(lambda point: Step(*torch.ones(3, 2)), torch.zeros(2), 1e-7)

@@ -7,6 +7,7 @@ point. A caller proposes that step, in latent values or in weights; this decides
 from collections import deque
 from collections.abc import Callable
 from math import inf, isfinite
+from typing import NamedTuple
 
 import torch
 from linear_operator.utils.errors import NotPSDError
@@ -27,8 +28,11 @@ MEMORY = 6
 SETBACK = 2.0
 """A step that is this many times longer than the last shows that the extrapolation has failed."""
 
-SWING = 0.5
-"""A step swings if it undoes this share of the one before."""
+LINEAR_SHARE = 0.5
+"""Only steps within this share of their limits are extrapolated from."""
+
+SWING = 0.3
+"""A step swings if it undoes this share of one of the two before."""
 
 RECOVERY = 1.2
 """The factor by which steps lengthen again while they do not swing."""
@@ -74,41 +78,42 @@ def iterate(
             return point
 
 
-def settle(
-    propose: Callable[[Tensor], tuple[Tensor, Tensor]],
-    point: Tensor,
-    tolerance: float,
-    max_move: float = inf,
-    share: float = inf,
-) -> Tensor:
+class Step(NamedTuple):
+    """What `settle` is offered at a point."""
+
+    full: Tensor
+    factors: Tensor  # make its entries comparable
+    limits: Tensor  # the most that each entry may move
+
+
+def settle(propose: Callable[[Tensor], Step], point: Tensor, tolerance: float, share: float = inf) -> Tensor:
     """Follow steps to where they vanish, with no objective to climb, by Anderson's acceleration.
 
     Args:
-        propose: Returns the full step from a point, and the factors that make its entries comparable.
-        tolerance: Of the length of a step times those factors.
-        max_move: The most that an entry changes at a time.
+        tolerance: Of the length of a step times its factors.
         share: The last step is also at most this share of the first, unless it is below `TOLERANCE`.
     """
     progress, length, last_size = _Progress(tolerance), 1.0, inf
-    history, last_step = deque[Tensor](maxlen=MEMORY + 1), torch.zeros_like(point)
+    history, recent = deque[Tensor](maxlen=MEMORY + 1), deque[Tensor](maxlen=2)
     while True:
-        step, factors = propose(point)
+        step, factors, limits = propose(point)
         size = float((factors * step).norm())
-        if last_size == inf:
+        if not recent:
             progress.tolerance = max(min(tolerance, share * size), TOLERANCE)
         if progress.is_done(size):
             return point + length * step
-        is_far = step.abs().max() > max_move
-        if is_far or size > SETBACK * last_size:
+        is_far = (step.abs() > LINEAR_SHARE * limits).any()
+        if is_far or (size > SETBACK * last_size and len(history) > 1):
             history.clear()
-        step = step.clamp(-max_move, max_move)
+        step = step.clamp(-limits, limits)
         if not history:
-            is_swinging = (step * last_step).sum() < -SWING * last_step.square().sum()
+            is_swinging = any((old * (step + SWING * old) * factors**2).sum() < 0 for old in recent)
             length = length / 2 if is_swinging else min(1.0, RECOVERY * length)
         if not is_far:
             history.append(torch.stack([step, point]))
         move = _extrapolated(history, factors, length) if len(history) > 1 else length * step
-        point, last_step, last_size = point + move.clamp(-max_move, max_move), step, size
+        point, last_size = point + move.clamp(-limits, limits), size
+        recent.append(step)
 
 
 def _extrapolated(history: deque[Tensor], factors: Tensor, length: float) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from gpyx.bridge.means import orthonormalizer
 from gpyx.linalg.low_rank import TINY, Sums
 from gpyx.observations.families import Observable
-from gpyx.observations.newton import TOLERANCE, settle
+from gpyx.observations.newton import TOLERANCE, Step, settle
 from gpyx.observations.smoothers import Prior
 
 # The next three are in the family's `unit`.
@@ -41,6 +41,8 @@ no effect, and differences of the gradient no meaning."""
 
 ADJOINT_SLACK = 6.0
 """The gradient's share from the movement of the fixed point may be this many times less exact."""
+
+_NUDGE = 1e-4
 
 
 class Problem(NamedTuple):
@@ -80,11 +82,12 @@ def solve(problem: Problem, start: Tensor | None = None, *, is_training: bool = 
     problem = problem._replace(columns=problem.columns @ to_orthonormal)
 
     @torch.no_grad()
-    def step_from(moments: Tensor) -> tuple[Tensor, Tensor]:
+    def step_from(moments: Tensor) -> Step:
         working = working_model(problem, moments)
-        return working.moments - moments, working.weights.sqrt()
+        limits = MAX_MOVE * problem.family.unit(problem.y) * problem.family.strides(moments[1].abs())
+        return Step(working.moments - moments, working.weights.sqrt(), limits)
 
-    moments = settle(step_from, start, tolerance, MAX_MOVE * problem.family.unit(problem.y), LEAST_PROGRESS)
+    moments = settle(step_from, start, tolerance, LEAST_PROGRESS)
     working = working_model(problem, moments.requires_grad_(torch.is_grad_enabled()))
     value = working.log_likelihood
     if value.requires_grad:
@@ -104,10 +107,10 @@ def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | f
     if (direct * scales).norm() < tolerance:
         return 0.0
 
-    def step_from(adjoint: Tensor) -> tuple[Tensor, Tensor]:
+    def step_from(adjoint: Tensor) -> Step:
         # The adjoint of a fixed point is one too: a = d value / d moments + (d next / d moments).T a.
         (pulled,) = torch.autograd.grad(working.moments, moments, adjoint, retain_graph=True)
-        return direct + pulled - adjoint, scales
+        return Step(direct + pulled - adjoint, scales, scales.new_tensor(torch.inf))
 
     return (settle(step_from, direct, tolerance) * (working.moments - moments.detach())).sum()
 
@@ -128,6 +131,13 @@ def working_model(problem: Problem, moments: Tensor) -> Working:
     if len(priors) > 1:
         # The classes' common part is zero in the end, but their separate sites would let it get there slowly.
         fitted = fitted - fitted.mean(0)
+    elif is_variational:
+        # A wider distribution changes the gradient too. Unless the mean makes way at once, they swing together.
+        with torch.no_grad():
+            wider = family.expected(y, centre, sd * (1 + _NUDGE)).gradient
+            shift = (wider - gradient) / (_NUDGE * sd * weights)
+        limit = MAX_MOVE * unit * family.strides(sd.detach().abs())[1]
+        fitted = fitted + shift.nan_to_num(0.0) * (next_sd - sd).clamp(-limit, limit)
     # This exchanges the working model's density of each row for the true one.
     swap = log_density + (gradient**2 / weights + weights * sd**2 - weights.log()) / 2
     following = torch.stack([mean + fitted, next_sd])
@@ -137,13 +147,17 @@ def working_model(problem: Problem, moments: Tensor) -> Working:
 def _regress(
     prior: Prior, noise: Tensor, targets: Tensor, columns: Tensor, precision: float, has_variances: bool
 ) -> tuple[Tensor, ...]:
-    """Gaussian regression: the fit, its deviations given beta, beta, its covariance, and the log density."""
+    """Gaussian regression: the fit, its deviations, beta, its covariance, and the log density."""
     system, stacked = prior.given_noise(noise), torch.cat([columns, targets.unsqueeze(-1)], 1)
     smoothed = system.means(stacked)
     whitened, logdet = system.whiten(stacked, smoothed)
     trend = Sums.from_gram(whitened.T @ whitened, logdet).weights(prior=precision)
     beta = trend.mean[:, 0]
-    fitted = smoothed[:, -1] + (columns - smoothed[:, :-1]) @ beta
+    reach = columns - smoothed[:, :-1]
+    fitted = smoothed[:, -1] + reach @ beta
     quadratic = (whitened[:, -1] - whitened[:, :-1] @ beta).square().sum() + precision * beta @ beta
-    sd = system.variances().clamp_min(TINY).sqrt() if has_variances else torch.zeros_like(fitted)
+    sd = torch.zeros_like(fitted)
+    if has_variances:
+        # Predictions add the error of beta, so the sites allow for it. It is vast for a level with no count.
+        sd = (system.variances() + (reach @ trend.inverse_factor.T).square().sum(1)).clamp_min(TINY).sqrt()
     return fitted, sd, beta, trend.covariance, -(quadratic + logdet) / 2

@@ -44,6 +44,10 @@ class Observable(ABC):
         """Return a sizeable change of f. On the scale of a link it does not depend on the data."""
         return 1.0
 
+    def strides(self, sd: Tensor) -> Tensor:
+        """Return by how many `unit`s the mean, and the deviation, of f can move before the weights are stale."""
+        return sd.clamp_min(1).expand(2, *sd.shape)
+
     def first_guess(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return means and standard deviations of f from which to iterate."""
         return self.rough_latent(y), torch.full_like(y, 0.5)

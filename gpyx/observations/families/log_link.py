@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
+import torch
 from torch import Tensor, distributions
 
 from gpyx.observations.families.base import Expected, Family, by_scipy
@@ -23,6 +24,10 @@ class _LogLink(Family):
     @abstractmethod
     def _variance(self, mean: Tensor, mean_square: Tensor) -> Tensor:
         """The expected variance given f, from the expectations of exp(f) and of its square."""
+
+    def strides(self, sd: Tensor) -> Tensor:
+        # The weights are exponential in the mean and in the variance.
+        return torch.stack([torch.ones_like(sd), 1 / sd.clamp_min(1)])
 
     def mean(self, latent: Tensor) -> Tensor:
         return latent.exp()

@@ -62,6 +62,9 @@ class StudentT(Family):
     def unit(self, y: Tensor) -> float:
         return (y.std(correction=0) + self.scale).item()
 
+    def strides(self, sd: Tensor) -> Tensor:
+        return sd.new_ones(2, *sd.shape)
+
     def first_guess(self, y: Tensor) -> tuple[Tensor, Tensor]:
         # From f = y, an outlier would keep its full weight and drag its neighbours along.
         centre = y.median()
