@@ -13,7 +13,7 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.vecchia.backends.choice import is_worth_compiling
 from gpyx.vecchia.backends.pattern import HOST, Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
@@ -155,7 +155,7 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to(HOST, torch.float64)
 
 
-class _Logdet(torch.autograd.Function):
+class _Logdet(Adjoint):
     @staticmethod
     def forward(ctx: Any, factor: Factor, weights: Tensor) -> Tensor:
         ctx.factor = factor
@@ -163,7 +163,6 @@ class _Logdet(torch.autograd.Function):
         return weights.new_tensor(factor.logdet)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[None, Tensor]:
         return None, _logdet_gradient(*ctx.saved_tensors, *ctx.factor.selected_inverse, by_logdet)
 
@@ -174,7 +173,7 @@ def _logdet_gradient(weights: Tensor, variances: Tensor, product: Tensor, factor
     return joined(product.to(factor), by_roots, 2 * factor)
 
 
-class _Variances(torch.autograd.Function):
+class _Variances(Adjoint):
     """They are the slopes of log|P| along its diagonal, so their adjoint is a slope of that one's gradient."""
 
     @staticmethod
@@ -184,7 +183,6 @@ class _Variances(torch.autograd.Function):
         return factor.selected_inverse[0].to(weights, copy=True)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_variances: Tensor) -> tuple[Tensor | None, ...]:
         (weights,), before, direction = ctx.saved_tensors, ctx.factor.selected_inverse, _on_host(by_variances)
         if not direction.any():
@@ -195,7 +193,7 @@ class _Variances(torch.autograd.Function):
         return None, None, _logdet_gradient(weights, *changes, 1 / length.to(weights))
 
 
-class _Solve(torch.autograd.Function):
+class _Solve(Adjoint):
     @staticmethod
     def forward(ctx: Any, factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
         solution = factor.solve(_on_host(columns)).to(columns)
@@ -204,7 +202,6 @@ class _Solve(torch.autograd.Function):
         return solution
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_solution: Tensor) -> tuple[Tensor | None, ...]:
         weights, solution = ctx.saved_tensors
         by_columns, by_weights = ctx.factor.solve(_on_host(by_solution)).to(solution), None
