@@ -16,8 +16,10 @@ from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
 from gpyx.kernels.general_matern import GeneralMaternKernel
 from gpyx.kernels.lonlat import LonLatKernel
+from gpyx.kernels.nonstationary import NonstationaryKernel
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.models.fic_gp import FICGP
+from gpyx.models.leave_one_out import leave_one_out
 from gpyx.models.multi_output_gp import MultiOutputGP
 from gpyx.models.rvm import RVM
 from gpyx.models.vecchia_gp import VecchiaGP
@@ -29,6 +31,7 @@ from gpyx.rvm.kernel import DesignKernel, RVMKernel
 from gpyx.rvm.likelihood import RVMLikelihood
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.solvers import ReestimationSolver, SequentialSolver
+from gpyx.saving.files import load, save
 from gpyx.vecchia.factor.operator import VecchiaLinearOperator
 from gpyx.vecchia.graph.points import maximin_order, ordered_neighbors
 from gpyx.vecchia.kernel import VecchiaKernel
@@ -53,6 +56,7 @@ __all__ = [
     "MinibatchMarginalLogLikelihood",
     "MultiOutputGP",
     "MultiOutputMean",
+    "NonstationaryKernel",
     "PosteriorDraws",
     "Prediction",
     "PredictionMixin",
@@ -68,9 +72,12 @@ __all__ = [
     "VecchiaLinearOperator",
     "approximation_error",
     "fit",
+    "leave_one_out",
+    "load",
     "maximin_order",
     "ordered_neighbors",
     "sample_posterior",
+    "save",
     "scores",
     "select_active_set",
     "sharded",
