@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
@@ -30,13 +31,17 @@ def simulated_gpu(has_triton=False):
     with (
         patch.object(torch.cuda, "get_device_capability", lambda device: _CONSUMER_CARD),
         patch.object(choice, "runs_triton", lambda device: has_triton and device == GPU),
+        # Checkpoints compare devices, but would see the label in only one of their two passes.
+        patch.dict(
+            checkpoint._allowed_determinism_checks_to_fns, default=lambda tensor: {"shape": tensor.shape}
+        ),
         _Operations(events),
         _Calls(events),
     ):
         yield events
 
 
-def interpreted_triton(monkeypatch, has_large_tiles=True):
+def interpreted_triton(monkeypatch, tile_entries=2**13):
     """Send work to Triton's interpreter. It pays by the program, so tiles larger than a GPU's are quicker.
 
     Returns:
@@ -56,8 +61,9 @@ def interpreted_triton(monkeypatch, has_large_tiles=True):
 
     launches = []
     monkeypatch.setattr(choice, "runs_triton", lambda device: True)
-    if has_large_tiles:
-        monkeypatch.setattr(blocks, "MIN_TILE_ENTRIES", 2**13)
+    if tile_entries:
+        monkeypatch.setattr(blocks, "MIN_TILE_ENTRIES", tile_entries)
+        monkeypatch.setattr(sparse, "TILE_ENTRIES", min(tile_entries, 2**16))
     for module in blocks, sparse:
         monkeypatch.setattr(module, "launch", launch_unseen)
     return launches

@@ -83,7 +83,8 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
         if observed is not None:
             self.require_maskable()
             x, noise = x[..., observed, :], noise[..., observed]
-        require_finite(x, "the inputs")
+        if not self.kernel.checks_inputs:
+            require_finite(x, "the inputs")
         return self.joined(self.kernel.add_noise(x, noise, self.scale[..., 0, 0]))
 
     def require_maskable(self) -> None:

@@ -31,6 +31,9 @@ class ApproximationKernel(Recorded, TransparentKernel):
     the factor that a `ScaleKernel` outside this one applies. Batch shapes broadcast.
     """
 
+    checks_inputs: ClassVar[bool] = False
+    """Whether `add_noise` itself refuses inputs that are not finite, which can spare a wait for the GPU."""
+
     is_tied_to_data: ClassVar[bool] = False
     """Whether the parameters describe particular training rows, and would be wrong for others."""
 

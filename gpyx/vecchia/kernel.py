@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
-from gpyx.guards.checks import checked_count, require_choice, require_small
+from gpyx.guards.checks import checked_count, require_choice, require_finite, require_small
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.observations.likelihood import LaplaceLikelihood, LaplaceStrategy
 from gpyx.parallel.ranks import Ranks, current_ranks
@@ -67,6 +67,7 @@ class VecchiaKernel(ApproximationKernel):
     """
 
     defining_options = ("variant",)
+    checks_inputs = True
 
     def __init__(
         self,
@@ -164,6 +165,7 @@ class VecchiaKernel(ApproximationKernel):
             parts = [system.plan for system in systems], [system.weights for system in systems]
             return batch.expanded(LatentVecchiaLinearOperator.from_members(batch.members, *parts, x.dtype))
         if ranks is not None:
+            require_finite(x, "the inputs")
             recipe = Recipe(
                 partial(self._sum_over, ranks, batch),
                 lambda: covariance_operator(batch, self._schemes(batch)),

@@ -32,7 +32,7 @@ def triton_device(monkeypatch):
     """A card if there is one, and otherwise the host, under the interpreter."""
     if torch.cuda.is_available():
         return GPU
-    interpreted_triton(monkeypatch, has_large_tiles=False)
+    interpreted_triton(monkeypatch, tile_entries=None)
     return torch.device("cpu")
 
 

@@ -85,7 +85,8 @@ def joined_terms(kernel: MemberKernel, x: Tensor) -> Terms | None:
 
 def rescaled(weights: Tensor, scale: Tensor) -> Tensor:
     """The weights for `scale` times the covariance. They are the largest array, and such a scale is rare."""
-    return weights * scale.rsqrt() if scale.requires_grad or scale != 1 else weights
+    # On a GPU the product takes less time than waiting for the comparison.
+    return weights * scale.rsqrt() if scale.requires_grad or not scale.is_cpu or scale != 1 else weights
 
 
 def _tables(backend: Backend, pattern: Pattern) -> list[PairTable]:

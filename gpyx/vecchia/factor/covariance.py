@@ -1,5 +1,6 @@
 """One member of a possibly batched base kernel, evaluated on pairs of rows."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -9,6 +10,7 @@ import torch
 from gpytorch.kernels import IndexKernel, Kernel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.adjoints import first_order
 from gpyx.kernels.cross import cross_covariance
@@ -28,7 +30,7 @@ from gpyx.vecchia.graph.points import PointSet
 
 PairFunction = Callable[[Tensor, Tensor], Tensor]
 
-_MAX_TILE_ENTRIES = 2**17
+_CPU_TILE_ENTRIES, _GPU_TILE_DIFFERENCES = 2**17, 2**26
 _MIN_COLUMNS_FOR_ALL_PAIRS = 10
 _PROBE_ROWS = 37
 
@@ -100,12 +102,16 @@ class MemberKernel:
         if self._computes_diagonals(x):
             return lambda left, right: self._diagonal(x.index_select(0, left), x.index_select(0, right))
 
+        # On a GPU a launch costs more than the unused entries of a large tile. Autograd must not keep those.
+        most = _CPU_TILE_ENTRIES if x.is_cpu else _GPU_TILE_DIFFERENCES // x.shape[-1]
+        call = operator.call if x.is_cpu else partial(checkpoint, use_reentrant=False)
+
         def in_tiles(left: Tensor, right: Tensor) -> Tensor:
             # Consecutive pairs share most of their rows, so a small matrix holds them all.
-            if len(left) <= _MAX_TILE_ENTRIES:
+            if len(left) <= most:
                 (rows, i), (columns, j) = (side.unique(return_inverse=True) for side in (left, right))
-                if len(rows) * len(columns) <= _MAX_TILE_ENTRIES:
-                    return self._matrix(x[rows], x[columns])[i, j]
+                if len(rows) * len(columns) <= most:
+                    return call(lambda *sides: self._matrix(*sides)[i, j], x[rows], x[columns])
             return torch.cat([in_tiles(*part) for part in zip(left.chunk(4), right.chunk(4), strict=True)])
 
         return in_tiles

@@ -72,7 +72,9 @@ class PlannedOperator(LinearOperator):
         """`Members.map` for `function(plan, weights, columns)`, whose columns are in the order of slots."""
         weights, numbers = compact(self.weights, 2), compact(self.numbers, 2)
         members = Members(weights.shape[:-2], numbers.shape[:-2])
-        plans = [self.handle.plans[int(number)].on(self.device) for number in members.unbind(numbers, 2)]
+        is_single = len(self.handle.plans) == 1  # reading a number waits for the GPU
+        chosen = (0 if is_single else int(number) for number in members.unbind(numbers, 2))
+        plans = [self.handle.plans[number].on(self.device) for number in chosen]
         member_weights = members.unbind(weights, 2)
 
         def call(number: int, copies: Tensor) -> Sequence[Tensor]:

@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gpyx.guards.checks import require_finite, require_small
+from gpyx.guards.checks import require_finite, require_float64, require_small
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.interface import Search
 from gpyx.vecchia.backends.torch import search as brute_force
@@ -97,9 +97,10 @@ def ordered_neighbors(x: Tensor, m: int) -> Tensor:
 
 
 def _as_points(x: Tensor) -> PointSet:
-    points = x.detach().double() if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64)
+    points = x.detach() if isinstance(x, Tensor) else torch.tensor(x, dtype=torch.float64)
+    require_float64(points)
     points = points.unsqueeze(-1) if points.dim() == 1 else points
     if points.dim() != 2:
         raise ValueError(f"x must have shape (rows, columns); got {tuple(points.shape)}.")
     require_finite(points, "x")
-    return PointSet(points)
+    return PointSet(points.double())

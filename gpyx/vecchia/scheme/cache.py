@@ -116,21 +116,34 @@ class _Record:
             earlier.tolerance,
         )
 
-    def distortion(self, problem: Problem) -> float:
-        """The standard deviation of the log change of distances, which ignores shifts and common scales."""
-        now, then = self._distances(problem), self._log_distances.to(problem.x.device)
-        changes = (now - then)[now.isfinite() | then.isfinite()]
-        return float(changes.clamp(-1e3, 1e3).std(correction=0)) if len(changes) else 0.0
+    @torch.no_grad()
+    def drift(self, problem: Problem, is_learned: bool) -> list[float]:
+        """Whether the inputs are the same or learned, the metric's distortion, and the contrasts' change.
 
-    def contrast_change(self, problem: Problem) -> float:
-        return 0.0 if self.contrasts is None else float(abs(self._contrasts(problem) - self.contrasts).max())
+        They are read together, since each reading waits for the GPU.
+        """
+        is_same = problem.x.new_ones((), dtype=torch.bool)
+        if not is_learned:
+            own = self.x.to(problem.x)
+            is_same, problem = (own == problem.x).all(), problem._replace(x=own)
+        distortion = self._distortion(problem)
+        change = torch.zeros_like(distortion)
+        if self.contrasts is not None:
+            change = (self._contrasts(problem) - self.contrasts.to(change)).abs().max()
+        return torch.stack([is_same, distortion, change]).tolist()
+
+    def _distortion(self, problem: Problem) -> Tensor:
+        """The standard deviation of the log change of distances, which ignores shifts and common scales."""
+        changes = (self._distances(problem) - self._log_distances.to(problem.x.device)).clamp(-1e3, 1e3)
+        # Pairs that coincided and still do give NaN, and do not count.
+        return (changes - changes.nanmean()).square().nanmean().nan_to_num().sqrt()
 
     def _distances(self, problem: Problem) -> Tensor:
         left, right = problem.kernel.metric(problem.x[self._pairs.to(problem.x.device)]).chunk(2)
         return torch.linalg.vector_norm(left - right, dim=-1).log()
 
     @torch.no_grad()
-    def _contrasts(self, problem: Problem) -> np.ndarray:
+    def _contrasts(self, problem: Problem) -> Tensor:
         """For the near and the far pairs, the log of their differences' variance over that of the noise."""
         kernel, x, noise, scale = problem.take(self._pairs.to(problem.x.device))
         left, right = torch.arange(len(x), device=x.device).chunk(2)
@@ -138,7 +151,7 @@ class _Record:
             3, 2, -1
         )
         signal = scale * (values[0] + values[1] - 2 * values[2]).mean(-1).abs()
-        return (signal / (noise.median() + 1e-12 * scale * values[0].mean())).log1p().cpu().numpy()
+        return (signal / (noise.median() + 1e-12 * scale * values[0].mean())).log1p()
 
 
 class SchemeCache:
@@ -193,13 +206,18 @@ class SchemeCache:
         # Learned features move at every step; other inputs change only when the data do.
         is_learned = not is_exact and (x.requires_grad if torch.is_grad_enabled() else record.is_learned)
         fits_metric = fits_parameters = self.is_frozen
-        if not self.is_frozen and (is_learned or torch.equal(record.x.to(x), x)):
-            tolerance = _ROUNDING if is_exact else record.tolerance * (FEATURE_LENIENCY if is_learned else 1)
-            is_fixed = not self.rule.follows_metric or old.is_exact
-            fits_metric = is_fixed or record.distortion(problem) <= tolerance
-            fits_parameters = record.contrast_change(problem) <= (
-                _ROUNDING if is_exact else MAX_CONTRAST_CHANGE
-            )
+        if is_learned or self.is_frozen:
+            require_finite(x, "the inputs")
+        if not self.is_frozen:
+            is_same, distortion, change = record.drift(problem, is_learned)
+            if is_same:
+                tolerance = (
+                    _ROUNDING if is_exact else record.tolerance * (FEATURE_LENIENCY if is_learned else 1)
+                )
+                fits_metric = not self.rule.follows_metric or old.is_exact or distortion <= tolerance
+                fits_parameters = change <= (_ROUNDING if is_exact else MAX_CONTRAST_CHANGE)
+            else:
+                require_finite(x, "the inputs")
         if self._is_held and not (fits_metric and fits_parameters):
             self.is_stale = fits_metric = fits_parameters = True
         if old.sites is not None and not old.sites.fits(problem):
@@ -218,6 +236,7 @@ class SchemeCache:
     @torch.no_grad()
     def _build(self, whole: Problem, wish: Wish, earlier: _Record | None = None) -> _Record:
         """The nearest neighbours of an `earlier` record are kept, if they still serve."""
+        require_finite(whole.x, "the inputs")
         sites = Sites.find(whole) if wish.merges_rows else None
         problem, m = Merged(whole, sites).problem, self.rule.num_neighbors
         kernel, x, n = problem.kernel, problem.x, len(problem.x)
