@@ -21,7 +21,7 @@ from gpyx.linalg.members import Members
 from gpyx.linalg.precision import Precision, WithEffects
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.observations.likelihood import LaplaceLikelihood
-from gpyx.observations.marginal import LaplaceStrategy, _locations, _priors_of_rows
+from gpyx.observations.marginal import LaplaceStrategy, locations_of, priors_of_rows
 from gpyx.observations.smoothers import Prior, WithLowRank
 
 
@@ -77,7 +77,7 @@ class GroupedKernel(ApproximationKernel):
             )
         rest = pad(columns, (0, effects.root.shape[-1])) - effects.at(*levels.find(labels)).to(columns)
         if not is_gaussian:
-            locations = _locations(kernel, inputs)
+            locations = locations_of(kernel, inputs)
             inputs, (noise, rest) = locations.inputs(inputs), locations.pool(noise, rest)
         process = kernel.condition(inputs, noise, scale, rest, **options)
         return GroupedPosterior(process, kernel.active_dims, self.groups.columns, levels, variances, effects)
@@ -110,7 +110,7 @@ class GroupedKernel(ApproximationKernel):
         return Levels.of(labels).design(labels, self.groups.variance)
 
     def _process_priors(self, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
-        return _priors_of_rows(self.base_kernel, self._inputs(x), scale, batch_shape)
+        return priors_of_rows(self.base_kernel, self._inputs(x), scale, batch_shape)
 
     def _gaussian_weights(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Weights:
         _require_one_model(columns)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 
 _NUMBERS_AT_ONCE = 2**21
 
@@ -62,7 +62,7 @@ class Entries(NamedTuple):
         return merged, lengths.cumsum(0) - lengths, lengths
 
 
-class _Product(torch.autograd.Function):
+class _Product(Adjoint):
     @staticmethod
     def forward(ctx: Any, matrix: Entries, values: Tensor, dense: Tensor) -> Tensor:
         ctx.matrix = matrix._replace(values=values.detach())
@@ -73,7 +73,6 @@ class _Product(torch.autograd.Function):
         )
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_product: Tensor) -> tuple[None, Tensor | None, Tensor]:
         (dense,), matrix, by_values = ctx.saved_tensors, ctx.matrix, None
         if ctx.needs_input_grad[1]:
@@ -85,7 +84,7 @@ class _Product(torch.autograd.Function):
         return None, by_values, matrix.T.times(by_product)
 
 
-class _Gram(torch.autograd.Function):
+class _Gram(Adjoint):
     """A'B, for two sets of values in one layout whose product is symmetric."""
 
     @staticmethod
@@ -100,7 +99,6 @@ class _Gram(torch.autograd.Function):
         return gram.view(size, size)
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_gram: Tensor) -> tuple[None, Tensor, Tensor]:
         (left, right), by_gram = ctx.saved_tensors, by_gram.contiguous()
         by_left, by_right = torch.zeros_like(left), torch.zeros_like(right)

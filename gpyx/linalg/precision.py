@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.guards.checks import require_small
 from gpyx.linalg.entries import Entries
 from gpyx.linalg.low_rank import Weights, jittered_cholesky
@@ -115,7 +115,7 @@ class WithEffects:
         return self._inner.diagonal() - sum(explained)
 
 
-class _Logdet(torch.autograd.Function):
+class _Logdet(Adjoint):
     """log|I + gram| from its factor. Autograd through the factorisation would take four times as long."""
 
     @staticmethod
@@ -124,6 +124,5 @@ class _Logdet(torch.autograd.Function):
         return ctx.weights.logdet
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[Tensor, None]:
         return ctx.weights.covariance.mul_(by_logdet), None

@@ -45,7 +45,7 @@ class Linked(ObservationModel):
 
     def per_row(self) -> dict[str, Tensor]:
         given = {name: getattr(self.likelihood, name) for name in ("exposure", "trials")}
-        return {name: values for name, values in given.items() if values is not None}
+        return super().per_row() | {name: values for name, values in given.items() if values is not None}
 
     def start(self, x: Tensor, y: Tensor, columns: Tensor, *, overwrite: bool) -> Tensor:
         if self.classes is not None:

@@ -81,16 +81,16 @@ class LatentMarginal:
             y = (y == torch.arange(size, device=y.device).unsqueeze(-1)).to(y)
         # The weights differ wherever the targets do, so every entry of the batch is a member.
         members = Members(prior.kernel.batch_shape, x.shape[:-2], (mean + y).shape[:-1], scale.shape)
-        priors = _priors_of_rows(prior.kernel, x, scale, members.shape)
+        priors = priors_of_rows(prior.kernel, x, scale, members.shape)
         data = [
             torch.stack(list(members.unbind(part.double(), dims))).split(size)
             for part, dims in ((y, 1), (mean, 1), (columns, 2))
         ]
-        results = []
+        results, counts = [], getattr(likelihood, "sample_weight", 1.0)
         for number, (own_y, own_mean, own_columns) in enumerate(zip(*data, strict=True)):
             own_priors, family = priors[number * size : (number + 1) * size], likelihood.family
             problem = working.Problem(
-                own_priors, family, own_y, own_mean, own_columns, likelihood.is_variational
+                own_priors, family, own_y, own_mean, own_columns, likelihood.is_variational, counts
             )
             results.append(self._solve_member(number, problem, prior.kernel.training))
         fields = {
@@ -116,15 +116,15 @@ class LatentMarginal:
         return result
 
 
-def _locations(kernel: Any, x: Tensor) -> Locations:
+def locations_of(kernel: Any, x: Tensor) -> Locations:
     """An order or a table of neighbours that the user has given is one of rows, so those stay apart."""
     if hasattr(kernel, "plans") and kernel.plans.rule.is_tied_to_rows:
         return Locations(torch.arange(x.shape[-2], device=x.device), x.shape[-2])
     return Locations.of(x)
 
 
-def _priors_of_rows(kernel: Any, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
-    locations = _locations(kernel, x)
+def priors_of_rows(kernel: Any, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
+    locations = locations_of(kernel, x)
     priors = kernel.latent_priors(locations.inputs(x), scale, batch_shape)
     orders = [
         prior.plan.slots[locations.of_rows] if hasattr(prior, "plan") else locations.of_rows
@@ -153,7 +153,7 @@ class LaplaceStrategy(PredictionStrategy):
         super().__init__(train_inputs, train_prior_dist, result["targets"], sites)
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        locations = _locations(self._kernel, x)
+        locations = locations_of(self._kernel, x)
         noise, columns = locations.pool(noise, columns)
         return self._kernel.condition(locations.inputs(x), noise, scale, columns, is_gaussian=False)
 

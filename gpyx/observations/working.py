@@ -57,6 +57,7 @@ class Problem(NamedTuple):
     mean: Tensor  # (K, n)
     columns: Tensor  # (K, n, p)
     is_variational: bool
+    counts: Tensor | float = 1.0  # (n,), the factor on each row's log-likelihood
 
 
 class Working(NamedTuple):
@@ -117,9 +118,9 @@ def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | f
 
 def working_model(problem: Problem, moments: Tensor) -> Working:
     """One full step, for orthonormal columns."""
-    priors, family, y, mean, columns, is_variational = problem
+    priors, family, y, mean, columns, is_variational, counts = problem
     centre, sd, unit = moments[0], moments[1] * is_variational, family.unit(y)
-    log_density, gradient, weights = family.expected(y, centre, sd)
+    log_density, gradient, weights = (counts * part for part in family.expected(y, centre, sd))
     weights = weights.clamp_min(MIN_WEIGHT / unit**2)
     targets = centre + gradient / weights
     rough = columns.mT @ (family.rough_latent(y) - mean).unsqueeze(-1)
