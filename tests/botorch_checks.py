@@ -264,7 +264,7 @@ def multitask_gp_is_exact_in_the_limit():
 def fit_and_optimise():
     x, y = wave(1000)
     bounds = torch.tensor([[0.0, 0.0], [1.0, 1.0]]).double()
-    for kernel in vecchia(), fic():
+    for kernel in vecchia(neighbors="nearest"), fic():
         model = single_task(kernel, (x, y))
         with LargestTensor() as largest:
             fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
