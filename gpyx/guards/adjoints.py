@@ -42,10 +42,11 @@ class Adjoint(torch.autograd.Function):
         def guarded(ctx: Any, *cotangents: Tensor) -> Gradients:
             if any(map(is_legacy_batchedtensor, cotangents)):
                 return _one_by_one(guarded, ctx, cotangents)
-            if not torch.is_grad_enabled():
-                return backward(ctx, *cotangents)
             with torch.no_grad():
                 gradients = backward(ctx, *cotangents)
+            gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+            if not torch.is_grad_enabled():
+                return gradients
             function, inputs = cls.plain(ctx) or (None, ctx.anchors)
             return _Gradients.apply(function, gradients, len(inputs), *inputs, *cotangents)
 

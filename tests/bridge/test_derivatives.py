@@ -1,15 +1,23 @@
 """Second derivatives by the test inputs, and vectorised Jacobians."""
 
+from functools import partial
+
 import pytest
 import torch
 from gpytorch import kernels
 from torch.autograd.functional import hessian, jacobian
 
 import gpyx
+from gpyx.vecchia.backends import choice
 from tests.support import StockGP, assert_near, log_likelihood, wave
 
 (X, Y), NEW_X = wave(40), wave(2, seed=1)[0]
 WRAPPERS = {
+    "exact": gpyx.VecchiaKernel,
+    "nearest": lambda base: gpyx.VecchiaKernel(base, 4, neighbors="nearest", num_prediction_neighbors=9),
+    "knots": lambda base: gpyx.VecchiaKernel(
+        base, 4, neighbors="nearest", rank=5, num_prediction_neighbors=9
+    ),
     "fic": lambda base: gpyx.FICKernel(base, X[:8]),
     "rvm": lambda base: gpyx.RVMKernel(base, X[:8]),
 }
@@ -54,11 +62,23 @@ def test_vectorised_jacobians(wrap, base):
         assert_near(stack, torch.stack([gradient, -3 * gradient]))
 
 
-@each_wrapper
-def test_other_second_derivatives_are_refused_when_they_are_taken(wrap):
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("d", [2, 10])
+def test_second_derivatives_on_each_back_end(is_compiled, d, monkeypatch):
+    if is_compiled:
+        monkeypatch.setattr(choice, "MAX_UNCOMPILED_ROWS", 0)
+    x, y = wave(40, d)
+    model = StockGP(x, y, WRAPPERS["nearest"](kernels.MaternKernel()))
+    new_x = wave(3, d, seed=1)[0].requires_grad_()
+    assert torch.autograd.gradcheck(partial(moments, model), new_x, fast_mode=True)
+    assert torch.autograd.gradgradcheck(partial(moments, model), new_x, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["knots", "fic", "rvm"])
+def test_other_second_derivatives_are_refused_when_they_are_taken(name):
     # Not a leaf, as the features of a network are not.
     x = 2 * X.clone().requires_grad_()
-    model = StockGP(x, Y, wrap(kernels.MaternKernel()))
+    model = StockGP(x, Y, WRAPPERS[name](kernels.MaternKernel()))
     for source in x, model.likelihood.raw_noise:
         (gradient,) = torch.autograd.grad(log_likelihood(model), source, create_graph=True)
         assert_near(gradient, torch.autograd.grad(log_likelihood(model), source)[0])

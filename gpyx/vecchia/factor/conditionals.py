@@ -10,10 +10,11 @@ from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.interface import Backend, Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
+from gpyx.vecchia.factor import plain
 from gpyx.vecchia.factor.covariance import MemberKernel
 
 MAX_JITTER = 1e-4
@@ -123,7 +124,7 @@ def _with_jitter(job: _Job, factor: Callable[[Tensor], Tensor]) -> tuple[Tensor,
     return weights, jitter
 
 
-class _FromTerms(torch.autograd.Function):
+class _FromTerms(Adjoint):
     @staticmethod
     def forward(
         ctx: Any, job: _Job, layout: Any, diagonal: Tensor, features: Tensor | None, *parts: Tensor
@@ -138,14 +139,18 @@ class _FromTerms(torch.autograd.Function):
         return weights
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         blocks, given, parts = _unpack(ctx, by_weights)
         *by_terms, by_diagonal = ctx.job.backend.terms.adjoint(blocks, Terms(*ctx.layout, *parts), given)
         return None, None, by_diagonal.view_as(blocks.diagonal), _by_features(blocks, given), *by_terms
 
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        layout = ctx.layout
+        return _plain(ctx, lambda blocks, parts: plain.from_terms(blocks, Terms(*layout, *parts)))
 
-class _FromPairs(torch.autograd.Function):
+
+class _FromPairs(Adjoint):
     @staticmethod
     def forward(
         ctx: Any, job: _Job, tables: Any, diagonal: Tensor, features: Tensor | None, *values: Tensor
@@ -162,7 +167,6 @@ class _FromPairs(torch.autograd.Function):
         return weights
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         blocks, given, values = _unpack(ctx, by_weights)
         by_diagonal, by_values = torch.zeros_like(blocks.diagonal), []
@@ -171,6 +175,20 @@ class _FromPairs(torch.autograd.Function):
             by_values.append(by_table_values)
             by_diagonal += by_table_diagonal.view_as(by_diagonal)
         return None, None, by_diagonal, _by_features(blocks, given), *by_values
+
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        tables = ctx.tables
+        return _plain(ctx, lambda blocks, values: plain.from_pairs(blocks, tables, values))
+
+
+def _plain(ctx: Any, weights: Callable[[Blocks, Sequence[Tensor]], Tensor]) -> Plain:
+    (_, diagonal, jitter, features, *rest), pattern = ctx.saved_tensors, ctx.job.pattern
+
+    def function(diagonal: Tensor, features: Tensor | None, *rest: Tensor) -> tuple[Tensor]:
+        return (weights(Blocks(pattern, diagonal, jitter, features), rest),)
+
+    return function, (diagonal, features, *rest)
 
 
 def _by_table(blocks: Blocks, tables: list[PairTable], values: Sequence[Tensor]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.kernels.cross import cross_covariance
-from gpyx.kernels.profiles import evaluate_profile
+from gpyx.kernels.profiles import evaluate_profile, plain_profile
 from gpyx.kernels.tree import (
     OutputKernel,
     RowKernel,
@@ -157,7 +158,8 @@ class MemberKernel:
 
     def _diagonal(self, x1: Tensor, x2: Tensor) -> Tensor:
         x1, x2 = (x.expand(*self.kernel.batch_shape, -1, -1) for x in (x1, x2))
-        return self.pick(self.kernel(x1, x2, diag=True).to_dense(), 1)
+        with _SafeNorms() if x1.requires_grad else nullcontext():
+            return self.pick(self.kernel(x1, x2, diag=True).to_dense(), 1)
 
     def _matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         return self.pick(self.kernel(x1, x2).to_dense(), 2)
@@ -170,39 +172,72 @@ class MemberKernel:
 
 
 def _term_on_pairs(term: StationaryTerm, left: Tensor, right: Tensor) -> Tensor:
-    (n, d), left, right = term.coordinates.shape, left.long(), right.long()
-    if d < _MIN_COLUMNS_FOR_ALL_PAIRS or not 1 < n**2 <= 8 * len(left):
-        return term.variance * _ProfileOnPairs.apply(term.profile, term.coordinates, left, right)
-    # So many of the pairs are wanted that computing every distance is quicker than gathering each column.
-    low, high = left.minimum(right), left.maximum(right)
-    places = (low * (2 * n - 3 - low) >> 1).add_(high).masked_fill_(low == high, 0)
-    distances = torch.nn.functional.pad(torch.pdist(term.coordinates), (1, 0)).gather(0, places)
-    return term.variance * evaluate_profile(term.profile, distances.square())[0]
+    n, d = term.coordinates.shape
+    wants_most = d >= _MIN_COLUMNS_FOR_ALL_PAIRS and 1 < n**2 <= 8 * len(left)
+    function = _ProfileOnMostPairs if wants_most else _ProfileOnPairs
+    return term.variance * function.apply(term.profile, left.long(), right.long(), term.coordinates)
 
 
-class _ProfileOnPairs(torch.autograd.Function):
+class _ProfileOnPairs(Adjoint):
     """Works a column at a time with the profile's own slope, which is several times faster than autograd."""
 
     @staticmethod
-    def forward(ctx: Any, profile: int, coordinates: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    def forward(ctx: Any, profile: int, left: Tensor, right: Tensor, coordinates: Tensor) -> Tensor:
         squared_distances, differences = coordinates.new_zeros(len(left)), []
         for column in coordinates.mT.contiguous():
             differences.append(column.gather(0, left).sub_(column.gather(0, right)))
             squared_distances.addcmul_(differences[-1], differences[-1])
         values, slopes = evaluate_profile(profile, squared_distances)
-        ctx.num_rows = len(coordinates)
-        ctx.save_for_backward(left, right, slopes, *differences)
+        ctx.profile = profile
+        ctx.save_for_backward(left, right, coordinates, slopes, *differences)
         return values
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
-        left, right, slopes, *differences = ctx.saved_tensors
-        by_columns, by_squares = slopes.new_zeros(len(differences), ctx.num_rows), by_values * slopes
+        left, right, coordinates, slopes, *differences = ctx.saved_tensors
+        by_columns, by_squares = slopes.new_zeros(coordinates.mT.shape), by_values * slopes
         for by_column, difference in zip(by_columns, differences, strict=True):
             pulls = by_squares * difference
             by_column.scatter_add_(0, left, pulls).scatter_add_(0, right, pulls.neg_())
-        return None, 2 * by_columns.mT, None, None
+        return None, None, None, 2 * by_columns.mT
+
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        (left, right, coordinates, *_), profile = ctx.saved_tensors, ctx.profile
+        return lambda z: (plain_profile(profile, z[left], z[right]),), (coordinates,)
+
+
+class _ProfileOnMostPairs(_ProfileOnPairs):
+    """So many of the pairs are wanted that computing every distance is quicker than gathering each column."""
+
+    @staticmethod
+    def forward(ctx: Any, profile: int, left: Tensor, right: Tensor, coordinates: Tensor) -> Tensor:
+        n, low, high = len(coordinates), left.minimum(right), left.maximum(right)
+        places = (low * (2 * n - 3 - low) >> 1).add_(high).masked_fill_(low == high, 0)
+        distances = torch.nn.functional.pad(torch.pdist(coordinates), (1, 0)).gather(0, places)
+        values, slopes = evaluate_profile(profile, distances.square())
+        ctx.profile = profile
+        # Coincident points do not pull on each other, but a corner's huge slope would swamp the sums.
+        ctx.save_for_backward(left, right, coordinates, slopes.masked_fill_(distances == 0, 0.0))
+        return values
+
+    @staticmethod
+    def backward(ctx: Any, by_values: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, coordinates, slopes = ctx.saved_tensors
+        n = len(coordinates)
+        pulls = slopes.new_zeros(n * n).scatter_add_(0, left * n + right, by_values * slopes).view(n, n)
+        pulls = pulls + pulls.mT
+        return None, None, None, 2 * (pulls.sum(1, keepdim=True) * coordinates - pulls @ coordinates)
+
+
+class _SafeNorms(TorchFunctionMode):
+    """With `diag=True` GPyTorch takes distances by a norm whose second derivative at zero is NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.linalg.norm or len(args) != 1 or kwargs != {"dim": -1}:
+            return func(*args, **(kwargs or {}))
+        squares = args[0].square().sum(-1)
+        return squares.where(squares > 0, 1.0).sqrt().where(squares > 0, 0.0)
 
 
 class _SquareSpotter(TorchFunctionMode):

@@ -3,11 +3,10 @@
 from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import first_order
+from gpyx.guards.adjoints import Adjoint
 from gpyx.linalg.low_rank import Sums
 from gpyx.parallel.ranks import Ranks
 from gpyx.vecchia.factor.batch import Batch, Problem
@@ -80,7 +79,7 @@ def whitened_features(problem: Problem, plan: Shard, knots: Knots | None) -> tup
     return factor, rescaled(multiply(*factor, features), 1 / problem.scale)
 
 
-class _Gram(torch.autograd.Function):
+class _Gram(Adjoint):
     """`matrix.T @ matrix`, whose gradient takes one large product where autograd's takes two."""
 
     @staticmethod
@@ -89,6 +88,5 @@ class _Gram(torch.autograd.Function):
         return matrix.mT @ matrix
 
     @staticmethod
-    @first_order
     def backward(ctx: Any, by_gram: Tensor) -> Tensor:
         return ctx.saved_tensors[0] @ (by_gram + by_gram.mT)
