@@ -103,15 +103,3 @@ def _one_by_one(backward: Callable[..., Gradients], ctx: Any, cotangents: Sequen
     return tuple(
         None if parts[0] is None else torch._add_batch_dim(torch.stack(parts), 0, level) for parts in results
     )
-
-
-def first_order(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Refuse to be differentiated."""
-
-    @wraps(backward)
-    def checked(ctx: Any, *cotangents: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError("gpyx has first derivatives only, so create_graph=True is refused.")
-        return backward(ctx, *cotangents)
-
-    return checked
