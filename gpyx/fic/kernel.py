@@ -19,8 +19,8 @@ from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
 from gpyx.fic.process import Prior, product
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.rows import altered, with_each_output
-from gpyx.observations.likelihood import LaplaceLikelihood
-from gpyx.observations.marginal import LaplaceStrategy
+from gpyx.observations.likelihood import LatentLikelihood
+from gpyx.observations.marginal import SiteStrategy
 from gpyx.observations.smoothers import WithLowRank
 
 APPROXIMATIONS = ("fic", "sr", "variational")
@@ -124,12 +124,12 @@ class FICKernel(ApproximationKernel):
         return result
 
     def prediction_strategy(self, *args: Any) -> PredictionStrategy:
-        is_gaussian = not isinstance(args[-1], LaplaceLikelihood)
-        return FICPredictionStrategy(*args) if is_gaussian else LaplaceStrategy(*args)
+        is_gaussian = not isinstance(args[-1], LatentLikelihood)
+        return FICPredictionStrategy(*args) if is_gaussian else SiteStrategy(*args)
 
-    def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[WithLowRank]:
+    def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[WithLowRank]:
         """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
-        return latent_priors(self._prior(scale), x, batch_shape)
+        return latent_priors(self._prior(scale), x, noise.shape[:-1])
 
     def __getitem__(self, index: Any) -> Self:
         if self.inducing_points.dim() == 2:

@@ -20,8 +20,8 @@ from gpyx.linalg.low_rank import Sums, Weights
 from gpyx.linalg.members import Members
 from gpyx.linalg.precision import Precision, WithEffects
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
-from gpyx.observations.likelihood import LaplaceLikelihood
-from gpyx.observations.marginal import LaplaceStrategy, locations_of, priors_of_rows
+from gpyx.observations.likelihood import LatentLikelihood
+from gpyx.observations.marginal import SiteStrategy, locations_of, priors_of_rows
 from gpyx.observations.smoothers import Prior, WithLowRank
 
 
@@ -54,11 +54,14 @@ class GroupedKernel(ApproximationKernel):
         assert isinstance(process, Precision)
         return WithEffects(process, self._design(x))
 
-    def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
+    def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[Prior]:
         design = self._design(x)
         require_small(design.shape, "Grouping non-Gaussian data", "Merge the rarest levels.")
         factor = design.values.new_zeros(design.shape).index_put((design.rows, design.columns), design.values)
-        return [WithLowRank(factor, prior) for prior in self._process_priors(x, scale, batch_shape)]
+        return [
+            WithLowRank(factor, prior)
+            for prior in priors_of_rows(self.base_kernel, self._inputs(x), noise, scale)
+        ]
 
     def condition(
         self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, **options: Any
@@ -83,8 +86,8 @@ class GroupedKernel(ApproximationKernel):
         return GroupedPosterior(process, kernel.active_dims, self.groups.columns, levels, variances, effects)
 
     def prediction_strategy(self, *arguments: Any) -> PredictionStrategy:
-        is_latent = isinstance(arguments[-1], LaplaceLikelihood)
-        return (LaplaceStrategy if is_latent else PredictionStrategy)(*arguments)
+        is_latent = isinstance(arguments[-1], LatentLikelihood)
+        return (SiteStrategy if is_latent else PredictionStrategy)(*arguments)
 
     def approximation_error(self, x: Tensor, noise: Tensor, scale: Tensor) -> float:
         """That of the process, since the intercepts are exact."""
@@ -109,9 +112,6 @@ class GroupedKernel(ApproximationKernel):
         labels = x[:, self.groups.columns]
         return Levels.of(labels).design(labels, self.groups.variance)
 
-    def _process_priors(self, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
-        return priors_of_rows(self.base_kernel, self._inputs(x), scale, batch_shape)
-
     def _gaussian_weights(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Weights:
         _require_one_model(columns)
         return self.precision(x, noise).weights(columns)
@@ -120,7 +120,9 @@ class GroupedKernel(ApproximationKernel):
         """Under the prior that the sites were fitted with. Several classes are a batch."""
         members, parts = Members(noise.shape[:-1], columns.shape[:-2]), []
         data = members.unbind(noise.double(), 1), members.unbind(columns, 2)
-        for prior, own_noise, targets in zip(self.latent_priors(x, scale, members.shape), *data, strict=True):
+        for prior, own_noise, targets in zip(
+            self.latent_priors(x, noise.expand(*members.shape, -1).contiguous(), scale), *data, strict=True
+        ):
             assert isinstance(prior, WithLowRank)
             smoother, both = prior.rest.given_noise(own_noise), torch.cat([prior.factor, targets], -1)
             whitened, logdet = smoother.whiten(both, smoother.means(both))

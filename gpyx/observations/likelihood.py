@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from gpyx.bridge.record import OWN_KEY, Recorded, decode
 from gpyx.guards.checks import checked_count, require_choice, require_finite
 from gpyx.observations import families
-from gpyx.observations.marginal import LaplaceStrategy, LatentMarginal  # noqa: F401
+from gpyx.observations.marginal import LatentMarginal
 
 FAMILIES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "bernoulli": (families.Bernoulli, ()),
@@ -37,11 +37,11 @@ DEGREES_OF_FREEDOM = (2.0, 500.0)
 FIRST_DEGREES_OF_FREEDOM = 4.0
 
 
-def _get(name: str, likelihood: LaplaceLikelihood) -> Tensor:
+def _get(name: str, likelihood: LatentLikelihood) -> Tensor:
     return getattr(likelihood, f"raw_{name}_constraint").transform(getattr(likelihood, f"raw_{name}"))
 
 
-def _set(name: str, likelihood: LaplaceLikelihood, value: Tensor | float) -> None:
+def _set(name: str, likelihood: LatentLikelihood, value: Tensor | float) -> None:
     raw, constraint = getattr(likelihood, f"raw_{name}"), getattr(likelihood, f"raw_{name}_constraint")
     value = torch.as_tensor(value, dtype=raw.dtype, device=raw.device)
     likelihood.initialize(**{f"raw_{name}": constraint.inverse_transform(value)})
@@ -51,8 +51,8 @@ def _constrained(name: str) -> Any:
     return property(partial(_get, name), partial(_set, name))
 
 
-class LaplaceLikelihood(Recorded, _GaussianLikelihoodBase):
-    """Observations from a non-Gaussian family, with the latent values integrated out.
+class LatentLikelihood(Recorded, _GaussianLikelihoodBase):
+    """Observations from a non-Gaussian family, with the latent values integrated out as a subclass says.
 
     It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel` or a `FICKernel`, under
     the stock or the profiled MLL. `likelihood(model(x))` has `mean`, `variance` and `sample` on the response
@@ -71,7 +71,7 @@ class LaplaceLikelihood(Recorded, _GaussianLikelihoodBase):
         shape_constraint: Its constraint; by default it is positive.
     """
 
-    is_variational = False
+    is_variational: bool
     exposure: Tensor | None
     trials: Tensor | None
     shape, scale, degrees_of_freedom = map(_constrained, ("shape", "scale", "degrees_of_freedom"))
@@ -106,6 +106,11 @@ class LaplaceLikelihood(Recorded, _GaussianLikelihoodBase):
             self.register_prior("shape_prior", shape_prior, partial(_get, "shape"), partial(_set, "shape"))
         # By member of the batch: the targets, and the moments from which the next evaluation starts.
         self.last_moments: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @property
+    def defining_options(self) -> tuple[str, ...]:  # type: ignore[override]
+        # A setting that one side lacks is not compared, so either method can start from the other's fit.
+        return ("is_variational",) if self.is_variational else ()
 
     @property
     def family(self) -> Any:
@@ -191,18 +196,19 @@ class LaplaceLikelihood(Recorded, _GaussianLikelihoodBase):
         return {**self.__dict__, "last_moments": {}}
 
 
+class LaplaceLikelihood(LatentLikelihood):
+    """Integrates by Laplace's method, as GPBoost and GPvecchia do. It overestimates sparse counts."""
+
+    is_variational = False
+
+
 class VariationalLikelihood(LaplaceLikelihood):
-    """Non-Gaussian observations by variational sites: the marginal likelihood is the evidence lower bound."""
+    """Integrates by variational sites: the marginal likelihood is the evidence lower bound."""
 
     is_variational = True
 
-    @property
-    def defining_options(self) -> tuple[str, ...]:  # type: ignore[override]
-        # A setting that one side lacks is not compared, so either method can start from the other's parameters.
-        return ("is_variational",) if self.is_variational else ()
 
-
-class RestorableLikelihood(VariationalLikelihood):
+class RestorableLikelihood(LatentLikelihood):
     """That of a ready-made model: it takes on the method with which a checkpoint was fitted."""
 
     def __init__(self, family: str, is_variational: bool, **options: Any) -> None:

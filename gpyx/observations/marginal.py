@@ -15,7 +15,10 @@ from gpyx.guards.checks import require_finite
 from gpyx.guards.inference_mode import lasting_tensors
 from gpyx.linalg.members import Members
 from gpyx.observations import working
+from gpyx.observations.families import Observable
 from gpyx.observations.smoothers import AtLocations, Locations, Prior
+
+_NARROW = 1e-6
 
 
 class LatentMarginal:
@@ -81,7 +84,8 @@ class LatentMarginal:
             y = (y == torch.arange(size, device=y.device).unsqueeze(-1)).to(y)
         # The weights differ wherever the targets do, so every entry of the batch is a member.
         members = Members(prior.kernel.batch_shape, x.shape[:-2], (mean + y).shape[:-1], scale.shape)
-        priors = priors_of_rows(prior.kernel, x, scale, members.shape)
+        noise = _rough_noise(likelihood.family, y.double()).expand(*members.shape, -1).contiguous()
+        priors = priors_of_rows(prior.kernel, x, noise, scale)
         data = [
             torch.stack(list(members.unbind(part.double(), dims))).split(size)
             for part, dims in ((y, 1), (mean, 1), (columns, 2))
@@ -116,6 +120,14 @@ class LatentMarginal:
         return result
 
 
+@torch.no_grad()
+def _rough_noise(family: Observable, y: Tensor) -> Tensor:
+    """That of the sites where each row fits well. It depends on no earlier evaluation, so neither do plans."""
+    unit = family.unit(y)
+    weights = family.expected(y, family.rough_latent(y), torch.full_like(y, _NARROW * unit)).weight
+    return 1 / weights.clamp_min(working.MIN_WEIGHT / unit**2)
+
+
 def locations_of(kernel: Any, x: Tensor) -> Locations:
     """An order or a table of neighbours that the user has given is one of rows, so those stay apart."""
     if hasattr(kernel, "plans") and kernel.plans.rule.is_tied_to_rows:
@@ -123,20 +135,14 @@ def locations_of(kernel: Any, x: Tensor) -> Locations:
     return Locations.of(x)
 
 
-def priors_of_rows(kernel: Any, x: Tensor, scale: Tensor, batch_shape: torch.Size) -> list[Prior]:
+def priors_of_rows(kernel: Any, x: Tensor, noise: Tensor, scale: Tensor) -> list[Prior]:
+    """One for each entry of the batch of `noise`, `(*batch, n)`, which is roughly that of the sites."""
     locations = locations_of(kernel, x)
-    priors = kernel.latent_priors(locations.inputs(x), scale, batch_shape)
-    orders = [
-        prior.plan.slots[locations.of_rows] if hasattr(prior, "plan") else locations.of_rows
-        for prior in priors
-    ]
-    return [
-        AtLocations(prior, locations._replace(of_rows=order))
-        for prior, order in zip(priors, orders, strict=True)
-    ]
+    priors = kernel.latent_priors(locations.inputs(x), locations.pool(noise, x[..., :0])[0], scale)
+    return priors if locations.size == x.shape[-2] else [AtLocations(prior, locations) for prior in priors]
 
 
-class LaplaceStrategy(PredictionStrategy):
+class SiteStrategy(PredictionStrategy):
     """Predicts from the Gaussian working model, with one site a location."""
 
     def __init__(

@@ -18,7 +18,9 @@ from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.guards.checks import checked_count, require_choice, require_finite, require_small
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
-from gpyx.observations.likelihood import LaplaceLikelihood, LaplaceStrategy
+from gpyx.observations.likelihood import LatentLikelihood
+from gpyx.observations.marginal import SiteStrategy
+from gpyx.observations.smoothers import Prior
 from gpyx.parallel.ranks import Ranks, current_ranks
 from gpyx.vecchia import choices
 from gpyx.vecchia.factor.batch import Batch
@@ -26,11 +28,13 @@ from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.rules import GraphRule
 from gpyx.vecchia.latent.layout import latent_plan, response_first_plan
 from gpyx.vecchia.latent.operator import LatentVecchiaLinearOperator
+from gpyx.vecchia.latent.priors import exact_prior, sparse_prior
 from gpyx.vecchia.latent.system import LatentPrior, LatentSystem
 from gpyx.vecchia.predict.conditioning import Request, on_latent_values, on_observations
 from gpyx.vecchia.predict.exact import require_solvable
 from gpyx.vecchia.predict.posterior import VecchiaPosterior
 from gpyx.vecchia.scheme.cache import Scheme, SchemeCache, Wish
+from gpyx.vecchia.scheme.knots import Knots, features_at
 from gpyx.vecchia.scheme.likelihood import inv_gram_logdet
 from gpyx.vecchia.scheme.operator import covariance_operator
 from gpyx.vecchia.scheme.shards import ShardCache
@@ -205,11 +209,7 @@ class VecchiaKernel(ApproximationKernel):
     @torch.no_grad()
     def approximation_error(self, x: Tensor, noise: Tensor, scale: Tensor) -> float:
         batch = Batch(self.base_kernel, x, noise, scale)
-        wish = (
-            self._wish
-            if self._latest.is_gaussian and self._is_response(batch)
-            else choices.graph_only(self.plans.rule)
-        )
+        wish = self._wish if self._is_response(batch) else choices.graph_only(self.plans.rule)
         pairs = zip(self.plans.get(list(batch), wish, is_exact=not self.training), batch, strict=True)
         return fmean(
             scheme.measured_error(own) if scheme.error is None else scheme.error for scheme, own in pairs
@@ -222,13 +222,23 @@ class VecchiaKernel(ApproximationKernel):
         train_labels: Tensor,
         likelihood: Likelihood,
     ) -> PredictionStrategy:
-        kind = LaplaceStrategy if isinstance(likelihood, LaplaceLikelihood) else PredictionStrategy
+        kind = SiteStrategy if isinstance(likelihood, LatentLikelihood) else PredictionStrategy
         return kind(train_inputs, train_prior_dist, train_labels, likelihood)
 
-    def latent_priors(self, x: Tensor, scale: Tensor, batch_shape: tuple[int, ...]) -> list[LatentPrior]:
-        """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
-        batch = Batch(self.base_kernel, x, x.new_ones(*batch_shape, x.shape[-2]), scale)
-        return self._priors_under(batch, self.resolve(x, is_gaussian=False))
+    def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[Prior]:
+        """For non-Gaussian data, each member's prior. Knots and neighbours are chosen for this `noise`."""
+        batch, variant = Batch(self.base_kernel, x, noise, scale), self.resolve(x, is_gaussian=False)
+        self._require_one_process()
+        wish = self._wish if self.variant == "response" else choices.graph_only(self.plans.rule)
+        schemes = self.plans.get(list(batch), wish._replace(merges_rows=False), is_exact=not self.training)
+        return [
+            exact_prior(own)
+            if scheme.is_exact
+            else sparse_prior(
+                own, latent_plan(scheme.plan, variant), features_at(Knots.at(own, scheme.knots), own.x)
+            )
+            for own, scheme in zip(batch, schemes, strict=True)
+        ]
 
     def plain_plans(self, batch: Batch, *, is_exact: bool) -> list[Plan]:
         """Each member's graph over all its rows, without knots."""
@@ -257,11 +267,7 @@ class VecchiaKernel(ApproximationKernel):
 
     def _priors_under(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""
-        if self.training and current_ranks() is not None:
-            raise ValueError(
-                "gpyx.sharded() needs variant='response' and Gaussian noise. The 'latent' and 'sgv' variants "
-                "and LaplaceLikelihood factor one sparse matrix for all rows: run them in one process."
-            )
+        self._require_one_process()
         priors, plans = [], self.plain_plans(batch, is_exact=not self.training)
         for (kernel, x, _, scale), plan in zip(batch, plans, strict=True):
             if variant == "response_first":
@@ -273,6 +279,13 @@ class VecchiaKernel(ApproximationKernel):
                 layout = latent_plan(plan, variant)
             priors.append(LatentPrior(kernel, x, scale, layout))
         return priors
+
+    def _require_one_process(self) -> None:
+        if self.training and current_ranks() is not None:
+            raise ValueError(
+                "gpyx.sharded() needs variant='response' and Gaussian noise. The 'latent' and 'sgv' variants "
+                "and non-Gaussian data factor one sparse matrix for all rows: run them in one process."
+            )
 
     def _systems(self, batch: Batch, variant: str) -> list[LatentSystem]:
         pairs = zip(self._priors_under(batch, variant), batch, strict=True)

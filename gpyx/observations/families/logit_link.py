@@ -173,8 +173,6 @@ class Bernoulli(Binomial):
     def rough_latent(self, y: Tensor) -> Tensor:
         return y - 0.5
 
-    probability_variance = Binomial.variance_of_mean
-
 
 @dataclass(frozen=True)
 class Beta(_LogitLink):

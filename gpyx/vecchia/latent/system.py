@@ -13,11 +13,17 @@ from gpyx.vecchia.latent.layout import LatentPlan
 
 
 class LatentPrior:
-    """One member's kernel on a plan. `x` is in the caller's order, and all else in the order of slots."""
+    """One member's kernel on a plan. `x` is in the caller's order, and all else in the order of slots.
 
-    def __init__(self, kernel: MemberKernel, x: Tensor, scale: Tensor, plan: LatentPlan) -> None:
+    The products of `features`, `(n, u)` in the caller's order, are taken off the kernel first.
+    """
+
+    def __init__(
+        self, kernel: MemberKernel, x: Tensor, scale: Tensor, plan: LatentPlan, features: Tensor | None = None
+    ) -> None:
         self.plan, self._kernel, self._scale = plan, kernel, scale.double()
         self._x = x.index_select(0, plan.rows)
+        self._features = None if features is None else features.index_select(0, plan.rows)
         self._nugget: Tensor | None = None
         self._fixed: Tensor | None = None
 
@@ -34,10 +40,11 @@ class LatentPrior:
 
     def _conditionals(self, noise: Tensor) -> Tensor:
         def compute(nugget: Tensor, **options: bool) -> Tensor:
-            x, diagonal = self._x, nugget
+            x, diagonal, features = self._x, nugget, self._features
             if self.plan.has_observations:
                 x, diagonal = torch.cat([x, x]), torch.cat([nugget, nugget + noise])
-            return conditional_weights(self._kernel, x, diagonal, self.plan.conditionals, **options)
+                features = None if features is None else torch.cat([features, features])
+            return conditional_weights(self._kernel, x, diagonal, self.plan.conditionals, features, **options)
 
         if self._nugget is None:
             # Repeated points or a very smooth kernel make latent values all but determined by each other.
