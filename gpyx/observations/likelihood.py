@@ -54,9 +54,9 @@ def _constrained(name: str) -> Any:
 class LatentLikelihood(Recorded, _GaussianLikelihoodBase):
     """Observations from a non-Gaussian family, with the latent values integrated out as a subclass says.
 
-    It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel` or a `FICKernel`, under
-    the stock or the profiled MLL. `likelihood(model(x))` has `mean`, `variance` and `sample` on the response
-    scale. Rows with the same inputs share one latent value.
+    It takes the place of the Gaussian likelihood in an `ExactGP` with a `VecchiaKernel` or a `FICKernel`,
+    under the stock or the profiled MLL. `likelihood(model(x))` has `mean`, `variance` and `sample` on the
+    response scale. Rows with the same inputs share one latent value.
 
     Args:
         family: `"bernoulli"`, `"binomial"`, `"categorical"`, `"poisson"`, `"negative_binomial"`, `"gamma"`,

@@ -122,7 +122,7 @@ class LatentMarginal:
 
 @torch.no_grad()
 def _rough_noise(family: Observable, y: Tensor) -> Tensor:
-    """That of the sites where each row fits well. It depends on no earlier evaluation, so neither do plans."""
+    """That of the sites where each row fits well. Unlike theirs, it does not depend on earlier calls."""
     unit = family.unit(y)
     weights = family.expected(y, family.rough_latent(y), torch.full_like(y, _NARROW * unit)).weight
     return 1 / weights.clamp_min(working.MIN_WEIGHT / unit**2)

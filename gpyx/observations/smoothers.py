@@ -111,7 +111,7 @@ class _Pooled(NamedTuple):
 class Independent:
     """A `Prior` of independent values with these variances.
 
-    With `is_ignored`, the posterior leaves them as they are, which gives the variational bound of a sparse GP.
+    With `is_ignored`, the posterior leaves them as they are, as in the variational bound of a sparse GP.
     """
 
     variances: Tensor
@@ -139,7 +139,7 @@ class _Shrinker(NamedTuple):
 
 
 class WithLowRank(NamedTuple):
-    """The `Prior` of `factor @ w + r`, with u standard normal weights w and r from `rest`. O(n u^2) a call."""
+    """The `Prior` of `factor @ w + r`, for u standard normal w and r from `rest`. Cost: O(n u^2)."""
 
     factor: Tensor
     rest: Prior

@@ -21,7 +21,7 @@ NUGGET = 1e-8
 class NoiseField(HomoskedasticNoise):
     """The variance `noise * exp(g(x))`, where g interpolates `values` at `points` with a Matérn 5/2 kernel.
 
-    Only the common level `noise` is a parameter. `fit` sets the rest from the residuals; until then g is zero.
+    Only the common level `noise` is a parameter. `fit` sets g from the residuals; until then it is zero.
 
     Args:
         columns: Those of the inputs that g reads.

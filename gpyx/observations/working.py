@@ -36,8 +36,8 @@ TRAINING_TOLERANCE, FINAL_TOLERANCE = 0.05, 1e-5
 Laplace's approximation is not stationary at the mode, which is therefore found to rounding."""
 
 LEAST_PROGRESS = 0.03
-"""A first step that is short already must shrink to this share, or a small change of the parameters would have
-no effect, and differences of the gradient no meaning."""
+"""A first step that is short already must shrink to this share, or a small change of the parameters would
+have no effect, and differences of the gradient no meaning."""
 
 ADJOINT_SLACK = 6.0
 """The gradient's share from the movement of the fixed point may be this many times less exact."""
@@ -104,7 +104,7 @@ def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | f
     """What the value gains as the moments go to the fixed point: next to nothing, but for its gradient."""
     (direct,) = torch.autograd.grad(working.log_likelihood, moments, retain_graph=True)
     scales = working.weights.detach().rsqrt()
-    # A true bound is stationary there. It is not if the prior depends on the noise, or the weights are inexact.
+    # A true bound is stationary there. A prior that depends on the noise, or inexact weights, spoil that.
     if (direct * scales).norm() < tolerance:
         return 0.0
 
@@ -133,7 +133,7 @@ def working_model(problem: Problem, moments: Tensor) -> Working:
         # The classes' common part is zero in the end, but their separate sites would let it get there slowly.
         fitted = fitted - fitted.mean(0)
     elif is_variational:
-        # A wider distribution changes the gradient too. Unless the mean makes way at once, they swing together.
+        # A wider distribution changes the gradient too. Unless the mean makes way at once, both swing.
         with torch.no_grad():
             wider = family.expected(y, centre, sd * (1 + _NUDGE)).gradient
             shift = (wider - gradient) / (_NUDGE * sd * weights)

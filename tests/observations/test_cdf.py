@@ -66,4 +66,6 @@ def test_certain_values_classes_and_mixtures_have_a_cdf():
     counts = mixture()
     step = counts.cdf(3) - counts.cdf(2.5)
     assert step.tolist() == pytest.approx(counts.log_density(torch.full((8,), 3)).exp().tolist(), rel=1e-4)
-    assert counts.expectation.cdf(counts.expectation.interval(0.8)[1]).tolist() == pytest.approx([0.9] * 8, abs=0.03)
+    assert counts.expectation.cdf(counts.expectation.interval(0.8)[1]).tolist() == pytest.approx(
+        [0.9] * 8, abs=0.03
+    )

@@ -11,7 +11,16 @@ from gpyx.sklearn import FICClassifier, VecchiaClassifier
 from tests.support import StockGP, assert_near, log_likelihood, wave
 from tests.vecchia.oracles import gradients, matern
 
-FAMILIES = ["bernoulli", "binomial", "categorical", "poisson", "negative_binomial", "gamma", "beta", "student_t"]
+FAMILIES = [
+    "bernoulli",
+    "binomial",
+    "categorical",
+    "poisson",
+    "negative_binomial",
+    "gamma",
+    "beta",
+    "student_t",
+]
 PROFILED = gpyx.ProfiledMarginalLogLikelihood
 
 
@@ -62,7 +71,9 @@ def test_fic_reaches_the_maximum_of_the_dense_bound(approximation):
         optimizer.zero_grad()
         variance = (root @ factor.tril()).square().sum(1) + rest * (approximation == "variational")
         fit = y * (root @ mean) - (root @ mean + variance / 2).exp() - (y + 1).lgamma()
-        divergence = (factor.tril().square().sum() + mean @ mean - 20) / 2 - factor.diagonal().abs().log().sum()
+        divergence = (
+            factor.tril().square().sum() + mean @ mean - 20
+        ) / 2 - factor.diagonal().abs().log().sum()
         (value := divergence - fit.sum()).backward()
         return value
 
@@ -147,7 +158,10 @@ def test_trials_and_sorted_rows_give_one_fit(kind, options):
     assert gpyx.fit(counted, tolerance=1e-3).converged and gpyx.fit(listed, tolerance=1e-3).converged
     new_x = wave(20, seed=1)[0]
     assert_near(listed.predict(new_x).mean, counted.predict(new_x, trials=1).mean, 0.02)
-    assert_near(counted.predict(new_x, trials=range(20)).mean, torch.arange(20) * counted.predict(new_x, trials=1).mean)
+    assert_near(
+        counted.predict(new_x, trials=range(20)).mean,
+        torch.arange(20) * counted.predict(new_x, trials=1).mean,
+    )
     with pytest.raises(ValueError, match="trials="):
         counted.predict(new_x)
 
@@ -161,7 +175,9 @@ def test_student_t_ignores_outliers_in_any_unit(unit):
     assert (model.predict(new_x).mean / unit - truth).square().mean().sqrt() < 0.08
 
 
-@pytest.mark.parametrize("classifier", [VecchiaClassifier(), FICClassifier(num_inducing=15)], ids=["vecchia", "fic"])
+@pytest.mark.parametrize(
+    "classifier", [VecchiaClassifier(), FICClassifier(num_inducing=15)], ids=["vecchia", "fic"]
+)
 def test_classifiers_take_several_classes(classifier):
     def labelled(n, seed):
         x, _ = wave(n, seed=seed)
@@ -171,7 +187,7 @@ def test_classifiers_take_several_classes(classifier):
     probabilities = classifier.fit(*labelled(60, 0)).predict_proba(new_x)
     np.testing.assert_allclose(probabilities.sum(1), 1)
     assert classifier.score(new_x, new_y) > 0.9 and np.median(probabilities.max(1)) > 0.9
-    assert "beta[mid: 1]" in classifier.model_.summary(standard_errors=False)
+    assert "beta[2: 1]" in classifier.model_.summary(standard_errors=False)
 
 
 @pytest.mark.parametrize("family", ["binomial", "categorical"])
@@ -194,7 +210,9 @@ def test_a_stock_loop_trains_a_network(family, kernel):
 def test_a_checkpoint_restores_its_method(inference):
     x, y = wave(30)
     other = {"variational": "laplace", "laplace": "variational"}[inference]
-    source, model = (gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli", inference=each) for each in (inference, other))
+    source, model = (
+        gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli", inference=each) for each in (inference, other)
+    )
     expected = source.predict(x).mean
     assert (model.predict(x).mean - expected).abs().max() > 1e-3
     model.load_state_dict(source.state_dict())

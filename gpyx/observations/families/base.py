@@ -45,7 +45,7 @@ class Observable(ABC):
         return 1.0
 
     def strides(self, sd: Tensor) -> Tensor:
-        """Return by how many `unit`s the mean, and the deviation, of f can move before the weights are stale."""
+        """Return how many `unit`s the mean, and the deviation, of f can move until the weights are stale."""
         return sd.clamp_min(1).expand(2, *sd.shape)
 
     def first_guess(self, y: Tensor) -> tuple[Tensor, Tensor]:

@@ -174,7 +174,7 @@ def _logdet_gradient(weights: Tensor, variances: Tensor, product: Tensor, factor
 
 
 class _Variances(Adjoint):
-    """They are the slopes of log|P| along its diagonal, so their adjoint is a slope of that one's gradient."""
+    """They are slopes of log|P| along the diagonal, so their adjoint is a slope of its gradient."""
 
     @staticmethod
     def forward(ctx: Any, factor: Factor, plan: LatentPlan, weights: Tensor) -> Tensor:
