@@ -1,4 +1,4 @@
-"""Covariates, groups, leave-one-out and the globe: `python -m benchmarks.frames [sections] [--data FOLDER]`."""
+"""Covariates, groups and leave-one-out: `python -m benchmarks.frames [sections] [--data FOLDER]`."""
 
 import numpy as np
 import pandas as pd

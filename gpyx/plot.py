@@ -280,9 +280,8 @@ def _predict(
 ) -> Prediction:
     x = _typical_row(model, at or {}).repeat(len(inputs), 1)
     x[:, model.schema.inputs] = inputs.detach()
-    prediction = model.predict(
-        x, **{name: 1.0 for name in _SIZES if name in model.observations.per_row()} | options
-    )
+    units: dict[str, Any] = {name: 1.0 for name in _SIZES if name in model.observations.per_row()}
+    prediction = model.predict(x, **units | options)
     if prediction.mean.dim() != 1:
         raise ValueError("The model has more than two classes. Draw the columns of predict(x).mean.")
     return prediction

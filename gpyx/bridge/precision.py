@@ -12,8 +12,14 @@ from gpyx.parallel.ranks import unsharded
 
 
 @singledispatch
-def precision_of(kernel: ApproximationKernel, x: Tensor, noise: Tensor) -> Precision | WithEffects:
-    """Of one model, at `(n, d)` with noise `(n,)`. This case is low rank plus diagonal: FIC and the RVM."""
+def precision_of(
+    kernel: ApproximationKernel, x: Tensor, noise: Tensor, widening: float = 1
+) -> Precision | WithEffects:
+    """Of one model, at `(n, d)` with noise `(n,)`. This case is low rank plus diagonal: FIC and the RVM.
+
+    A method that chooses its own neighbours may take `widening` times as many, for a result that is needed
+    only once and is more sensitive to them than the likelihood is.
+    """
     with unsharded():
         operator = kernel.add_noise(x, noise.double(), x.new_ones(()))
         covariance = plus_diagonal(*operator.parts)

@@ -147,7 +147,9 @@ def _read_levels(column: Any) -> tuple[np.ndarray, list[Any]] | None:
 
 
 def _is_label(entry: Any) -> bool:
-    return isinstance(entry, str | bytes) or (isinstance(entry, Integral) and abs(entry) > _MAX_EXACT_INTEGER)
+    return isinstance(entry, str | bytes) or (
+        isinstance(entry, Integral) and abs(int(entry)) > _MAX_EXACT_INTEGER
+    )
 
 
 def _plain(label: Any) -> Any:

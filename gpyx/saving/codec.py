@@ -154,7 +154,7 @@ class Decoder:
 
 def priors_of(module: gpytorch.Module) -> dict[str, tuple[Any, ...]]:
     """By name, the further arguments with which `register_prior` would register each again."""
-    result = {}
+    result: dict[str, tuple[Any, ...]] = {}
     for name, (prior, closure, setter) in module._priors.items():
         result[name] = (prior, closure, setter)
         # The libraries' own closures are often local functions, which only read an attribute.

@@ -51,5 +51,6 @@ def _classes(root: type, homes: tuple[str, ...]) -> list[type]:
 
 def _with_descendants(kind: type) -> Iterator[type]:
     yield kind
-    for child in type.__subclasses__(kind):
+    children: list[type] = type.__subclasses__(kind)
+    for child in children:
         yield from _with_descendants(child)

@@ -60,6 +60,14 @@ def conditional_weights(
     Returns:
         `(rows, width)`, in float64, with zeros at the padding.
     """
+    if split := kernel.demodulated(x):
+        # Variables divided by their amplitudes have the inner kernel, which may be a compiled one.
+        amplitudes, inner, inputs = split
+        by_entry = amplitudes[pattern.indices.long()]
+        diagonal = diagonal / (amplitudes if diagonal.dim() == 1 else by_entry).square()
+        features = None if features is None else features / amplitudes.unsqueeze(-1).to(features)
+        options: dict[str, Any] = {"may_fail": may_fail, "num_rows_in_all": num_rows_in_all}
+        return conditional_weights(inner, inputs, diagonal, pattern, features, **options) / by_entry
     backend = choice.for_blocks(pattern, num_rows_in_all)
     job = _Job(backend, pattern, may_fail)
     tensors = diagonal.double().contiguous(), features

@@ -17,6 +17,7 @@ from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.kernels.cross import cross_covariance
 from gpyx.kernels.profiles import evaluate_profile, plain_profile
 from gpyx.kernels.tree import (
+    ModulatedKernel,
     OutputKernel,
     RowKernel,
     StationaryTerm,
@@ -90,12 +91,25 @@ class MemberKernel:
             for profile, coordinates, variance in terms
         ]
 
+    def demodulated(self, x: Tensor) -> tuple[Tensor, MemberKernel, Tensor] | None:
+        """If the kernel is s(x) s(x') k(z, z'): the amplitudes s in float64, k, and its inputs z."""
+        if not any(isinstance(part, ModulatedKernel) for part in self.kernel.modules()):
+            return None
+        (node, scale), *others = summands(self.kernel, x)
+        if others or not node.computes(ModulatedKernel):
+            return None
+        amplitudes = self.pick(node.kernel.amplitude(node.x.double()), 1) * self.pick(scale, 0).sqrt()
+        return amplitudes, replace(self, kernel=node.kernel.base_kernel), self.pick(node.x, 2)
+
     def variances(self, x: Tensor) -> Tensor:
         """The prior variance of each row."""
         return self.on_pairs(x)(*[torch.arange(len(x), device=x.device)] * 2)
 
     def on_pairs(self, x: Tensor) -> PairFunction:
         """The function from row numbers `left` and `right`, each `(pairs,)`, to their covariances."""
+        if split := self.demodulated(x):
+            amplitudes, inner = split[0], split[1].on_pairs(split[2])
+            return lambda left, right: amplitudes[left.long()] * amplitudes[right.long()] * inner(left, right)
         parts = summands(self.kernel, x.double())
         if all(part.node.computes(OutputKernel) or part.stationary_term() for part in parts):
             functions = [self._summand_on_pairs(part) for part in parts]
