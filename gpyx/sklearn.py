@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from gpytorch.kernels import Kernel, ScaleKernel
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.preprocessing import LabelEncoder
 from sklearn.utils.multiclass import check_classification_targets
@@ -60,12 +59,6 @@ class _Estimator(BaseEstimator):
         # Fitting changes a kernel in place, and an estimator's parameters must stay as they were given.
         arguments = deepcopy(self.get_params(deep=False))
         options = arguments.pop("options") or {}
-        kernel = arguments["kernel"]
-        is_bare = isinstance(kernel, Kernel) and not any(
-            isinstance(part, ScaleKernel) for part in kernel.modules()
-        )
-        if is_bare and self._model is not RVM:
-            arguments["kernel"] = ScaleKernel(kernel)
         model = type(self)._model(x, y, **arguments, **options, **fixed)
         result = fit(model, progress=False)
         self.model_, self.log_marginal_likelihood_value_ = model, result.log_likelihood

@@ -19,7 +19,7 @@ from tests.vecchia.oracles import matern
 
 
 def test_it_reaches_the_optimum_of_a_tight_reference_optimiser():
-    model = gpyx.VecchiaGP(*wave(900), num_neighbors=10)
+    model = gpyx.VecchiaGP(*wave(900), num_neighbors=10, neighbors="nearest")
     model.covar_module.freeze_plan()
     result = gpyx.fit(model)
     vector = ParameterVector(model)
@@ -163,7 +163,8 @@ def test_minibatches_spare_a_stock_model_passes_over_the_data(monkeypatch):
     passes, values = [], []
     for sizes in (), (200,):
         monkeypatch.setattr(gpyx.vecchia.recipe, "MINIBATCH_SIZES", sizes)
-        model = StockGP(*wave(4000), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 8), noise=1.0)
+        kernel = gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 8, neighbors="nearest")
+        model = StockGP(*wave(4000), kernel, noise=1.0)
         passes.append(calls := [])
         monkeypatch.setattr(model.covar_module, "add_noise", counted(model.covar_module.add_noise, calls))
         values.append(gpyx.fit(model).log_likelihood)

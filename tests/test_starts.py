@@ -14,6 +14,7 @@ from gpyx.fitting.optimizer import Optimizer
 from gpyx.fitting.overall_scale import OverallScale
 from gpyx.fitting.restarts import climb_to_end
 from gpyx.fitting.starting_values import column_spreads
+from tests.draws import draw
 from tests.support import StockGP, log_likelihood, wave
 
 
@@ -23,10 +24,12 @@ def own_model(x, y, wrap):
 
 
 MODELS = {
-    "vecchia": partial(gpyx.VecchiaGP, num_neighbors=10),
-    "fic": partial(gpyx.FICGP, num_inducing=150),
+    "vecchia": partial(gpyx.VecchiaGP, num_neighbors=10, neighbors="nearest"),
+    "fic": partial(gpyx.FICGP, num_inducing=200),
     "rvm": gpyx.RVM,
-    "own_vecchia": partial(own_model, wrap=partial(gpyx.VecchiaKernel, num_neighbors=10)),
+    "own_vecchia": partial(
+        own_model, wrap=partial(gpyx.VecchiaKernel, num_neighbors=10, neighbors="nearest")
+    ),
     "own_exact": partial(own_model, wrap=lambda kernel: kernel),
 }
 
@@ -40,11 +43,6 @@ def error(model, x, truth):
     with torch.no_grad():
         mean = model.predict(x).mean if hasattr(model, "predict") else model(x).mean
     return (mean - truth).square().mean().sqrt().item()
-
-
-def draw(kernel, x):
-    covariance = kernel.double()(x).to_dense().detach() + 1e-8 * torch.eye(len(x))
-    return torch.linalg.cholesky(covariance) @ torch.randn(len(x)).double()
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -101,7 +99,7 @@ def test_stations_by_days_give_a_range_of_days():
     y = draw(MaternKernel(0.5), x / x.new_tensor([2.0, 4.0])) + torch.randn(6).repeat_interleave(100)
     weather = MaternKernel(0.5, ard_num_dims=2)
     kernel = ScaleKernel(weather) + ScaleKernel(MaternKernel(0.5, active_dims=[0]))
-    fitted(gpyx.VecchiaGP(x, y + 0.1 * torch.randn(600), kernel, num_neighbors=15))
+    fitted(gpyx.VecchiaGP(x, y + 0.1 * torch.randn(600), kernel, num_neighbors=15, neighbors="nearest"))
     assert 1.5 < weather.lengthscale[0, 1] < 6
 
 

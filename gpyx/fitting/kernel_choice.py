@@ -135,7 +135,7 @@ class _Choice:
                 self._walk(number, -1)
 
     def _walk(self, number: int, direction: int) -> bool:
-        order, terms = list(NAMES), self._best()
+        order, terms = [nu for nu in NAMES if nu <= self._optimizer.model.max_smoothness], self._best()
         place = order.index(terms[number].part.nu) + direction
         if place not in range(len(order)):
             return False

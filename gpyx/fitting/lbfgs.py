@@ -23,6 +23,9 @@ DECREASE, FLATTENING = 1e-4, 0.9
 ROUNDING_LEEWAY = 10
 """If no step descends, a predicted gain of up to this many tolerances is put down to rounding."""
 
+IDLE_SLOPE = 0.01
+"""In tolerances for a unit step. A coordinate with less slope stays where it is."""
+
 HOPE = 3
 """The gain that is left is rarely more than this many times a Newton step's."""
 
@@ -57,20 +60,31 @@ class Curvature:
         if step @ change > 1e-10 * np.linalg.norm(step) * np.linalg.norm(change):
             self.pairs.append((step, change))
 
-    def direction(self, gradient: np.ndarray, unexplored_variance: float | None = None) -> np.ndarray:
-        """The Newton step, given the inverse curvature to assume in directions that no step has taken."""
+    def direction(self, gradient: np.ndarray, num_rows: int, *, is_hopeful: bool = False) -> np.ndarray:
+        """The Newton step. If hopeful, directions that no step has taken count as flat as one nat."""
         if not self.pairs:
-            scale = unexplored_variance or 0.5 / max(np.abs(gradient).max(), 1e-300)
-            return -scale * gradient
+            return -gradient * (num_rows if is_hopeful else 0.5 / max(np.abs(gradient).max(), 1e-300))
         result, weights = -gradient, []
         for step, change in reversed(self.pairs):
             weights.append(step @ result / (step @ change))
             result = result - weights[-1] * change
-        step, change = self.pairs[-1]
-        result = result * (unexplored_variance or step @ step / (step @ change))
+        result = result * (num_rows if is_hopeful else self._inverse_diagonal(num_rows))
         for (step, change), weight in zip(self.pairs, reversed(weights), strict=True):
             result = result + (weight - change @ result / (step @ change)) * step
         return result
+
+    def _inverse_diagonal(self, num_rows: int) -> np.ndarray:
+        """A guess for the unexplored directions. Lengthscales differ a thousandfold in how much they matter.
+
+        Over conjugate steps, the terms change change' / (step' change) add up to the Hessian. So their
+        diagonals, the older ones fading, give the proportions, and the latest step gives the size.
+        """
+        step, change = self.pairs[-1]
+        diagonal, fading = np.zeros_like(step), 1 - 1 / (len(step) + 3)
+        for earlier, its_change in self.pairs:
+            diagonal = fading * diagonal + its_change**2 / (earlier @ its_change)
+        diagonal = np.maximum(diagonal, 1 / num_rows)
+        return np.sqrt((step**2 @ diagonal) / (change**2 @ (1 / diagonal))) / diagonal
 
 
 def minimize(
@@ -93,15 +107,17 @@ def minimize(
     point = start
     for steps_left in range(max_steps, -1, -1):
         gradient = point.gradient
-        direction = curvature.direction(gradient)
+        direction = curvature.direction(gradient, num_rows)
+        # A lengthscale on its way to infinity would be dragged along for ever, and cap every step.
+        direction[num_rows * np.abs(gradient) < IDLE_SLOPE * tolerance] = 0.0
         likely_gain = -num_rows * gradient @ direction / 2
-        possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows) / 2
+        possible_gain = -num_rows * gradient @ curvature.direction(gradient, num_rows, is_hopeful=True) / 2
         if possible_gain < tolerance and (likely_gain < tolerance or not curvature.pairs):
             return point, True
         hope = HOPE * max(likely_gain, possible_gain) / num_rows
         if not steps_left or point.value - hope > rival:
             break
-        found = _line_search(evaluate, point, direction)
+        found = _line_search(evaluate, point, direction) if likely_gain > 0 else None
         if found is None:
             # Rounding hides any further gain, or the remembered curvature is wrong.
             is_rounding = bool(likely_gain < ROUNDING_LEEWAY * tolerance)

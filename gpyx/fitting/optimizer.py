@@ -29,6 +29,11 @@ WARM_START_TOLERANCE = 0.5
 ROUND_STEPS = (10, 20, 40, None, None)
 """The most steps between checks of a kernel's plan: few at first, when the metric changes most."""
 
+WARM_ROUNDS = (10, 30)
+"""Likewise for a climb that need not finish."""
+
+MAX_MEASURED_PARAMETERS = 200
+
 
 @dataclass(frozen=True)
 class FitResult:
@@ -41,6 +46,7 @@ class FitResult:
         standard_errors: By parameter name, in the parameter's own units, if they were asked for.
         aic: Akaike's information criterion; lower is better. Compare restricted fits only under one trend.
         bic: The Bayesian one.
+        approximation_error: As the function of that name gives it, for a `VecchiaKernel` in one process.
     """
 
     log_likelihood: float
@@ -49,6 +55,7 @@ class FitResult:
     standard_errors: dict[str, Tensor] | None = None
     aic: float = np.nan
     bic: float = np.nan
+    approximation_error: float | None = None
 
 
 class Optimizer:
@@ -97,16 +104,20 @@ class Optimizer:
             move_to(point)
         return -point.value
 
-    def measure_curvature(self, objective: Objective | None = None) -> None:
-        """Replace the remembered curvature by the Hessian here. Cost: a gradient for each parameter."""
+    def measure_curvature(self, objective: Objective | None = None, num_rows: int = 0) -> None:
+        """Replace the remembered curvature by the Hessian here, for a climb on these or on `num_rows` rows.
+
+        Cost: a gradient for each parameter. A model with a network has too many, and is left as it is.
+        """
         vector = ParameterVector(self.model)
+        if not 0 < len(centre := vector.get()) <= MAX_MEASURED_PARAMETERS:
+            return
         with self._profiling(vector) as (loss_at, _), holding_plans(self.model):
-            centre = vector.get()
             try:
                 matrix = hessian(partial(loss_at, try_step, objective), centre, is_central=False)
             finally:
                 vector.set(centre)
-        self.curvature = Curvature.of(matrix, self.num_rows)
+        self.curvature = Curvature.of(matrix, num_rows or self.num_rows)
 
     @contextmanager
     def _profiling(self, vector: ParameterVector) -> Iterator[tuple[Callable[..., Point], Callable]]:
@@ -196,6 +207,10 @@ class Optimizer:
             if not (was_cut_short or any(kernel.is_stale() for kernel in kernels)):
                 break
         return value, converged
+
+    def approach(self, objective: Objective | None = None) -> float:
+        """A loose climb from a warm start, for a stage that another follows."""
+        return self.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE, rounds=WARM_ROUNDS)[0]
 
     def count_step(self, objective: float) -> None:
         """Record one step, and show the objective per row on the progress bar."""

@@ -18,7 +18,15 @@ from gpytorch.models import ExactGP
 from torch.nn import Module
 
 from gpyx.fitting.lbfgs import Curvature
-from gpyx.fitting.optimizer import WARM_START_TOLERANCE, Objective, Optimizer, approximations, holding_plans
+from gpyx.fitting.optimizer import (
+    WARM_ROUNDS,
+    WARM_START_TOLERANCE,
+    Objective,
+    Optimizer,
+    approximations,
+    holding_plans,
+    is_selection,
+)
 from gpyx.fitting.parameters import ParameterVector, holding
 from gpyx.fitting.starting_values import Distances, start_model, start_parameter
 from gpyx.fitting.terms import Term, covariance_node, is_trainable, terms_of
@@ -27,8 +35,8 @@ from gpyx.kernels.tree import Node
 type Move = Callable[[], object]
 """Changes a model's parameters in place."""
 
-TRIAL_ROUNDS = (10, 30)
-"""The steps of a climb that has a rival, between checks of the kernel's plan."""
+FINAL_ROUNDS = (15, None)
+"""The most steps of the last climb between checks of the kernel's plan, which is nearly right by then."""
 RUNG_RATIO, MAX_RUNGS = 4, 7
 """Between the lengthscales that are tried."""
 LEAST_NOISE = (1e-6, 1e-4, 0.05)
@@ -65,7 +73,7 @@ class Contest(AbstractContextManager):
             self._best = None
         elif optimizer.probe(self._objective) == -np.inf:
             return False
-        options: dict[str, Any] = {} if is_first else {"rounds": TRIAL_ROUNDS, "rival": bar}
+        options: dict[str, Any] = {} if is_first else {"rounds": WARM_ROUNDS, "rival": bar}
         value, _ = optimizer.maximize_with_refreshes(
             self._objective, tolerance=WARM_START_TOLERANCE, **options
         )
@@ -109,7 +117,7 @@ class Landscape:
         with torch.no_grad():
             self.terms = [] if node is None else terms_of(node)
             self._distances = {part.kernel: Distances.of(part) for term in self.terms for part in term.ranges}
-        self._noise = getattr(model.likelihood, "noise_covar", None)
+        self._likelihood, self._noise = model.likelihood, getattr(model.likelihood, "noise_covar", None)
 
     def ladders(self) -> list[list[Move]]:
         """Ever shorter lengthscales. In a sum one term stays long: first the first, and then the last."""
@@ -185,9 +193,11 @@ class Landscape:
         self._raise_noise((1 - REVIVED) * noise)
 
     def _noise_variance(self) -> float:
-        """On the scale of a link, the scatter of one observation is of the order of one."""
+        """Student's t has a scale. Behind a link, the scatter of one observation is of the order of one."""
         noise = getattr(self._noise, "noise", None)
-        return 1.0 if noise is None else noise.mean().item()
+        if noise is None:
+            noise = getattr(self._likelihood, "scale", torch.ones(())) ** 2
+        return noise.mean().item()
 
     def _raise_noise(self, least: float) -> None:
         if is_trainable(self._noise, "noise") and self._noise.noise.numel() == 1:
@@ -203,7 +213,8 @@ class Landscape:
 
 
 def _plain_node(model: ExactGP) -> Node | None:
-    node = covariance_node(model)
+    # The weights of an RVM have variances of their own, which suit the present kernel only.
+    node = None if any(map(is_selection, model.modules())) else covariance_node(model)
     if node is None or node.x.dim() != 2 or model.train_targets.dim() != 1:
         return None
     return None if node.kernel.batch_shape or node.x.requires_grad else node
@@ -286,12 +297,14 @@ def leave_plateaus(optimizer: Optimizer, objective: Objective | None = None, *, 
     return has_moved
 
 
-def climb_to_end(optimizer: Optimizer, objective: Objective | None = None) -> bool:
+def climb_to_end(
+    optimizer: Optimizer, objective: Objective | None = None, *, tolerance: float | None = None
+) -> bool:
     """The last climb, and another if its end was degenerate. Returns whether it converged."""
-    _, converged = optimizer.maximize_with_refreshes(objective)
+    climb = partial(optimizer.maximize_with_refreshes, objective, tolerance=tolerance, rounds=FINAL_ROUNDS)
+    _, converged = climb()
     if converged and leave_plateaus(optimizer, objective, is_final=True):
-        optimizer.curvature = Curvature()
-        _, converged = optimizer.maximize_with_refreshes(objective)
+        _, converged = climb()
     return converged
 
 

@@ -1,7 +1,7 @@
 """The first stage of a ready-made model's recipe: fits to growing subsets of the rows."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -9,10 +9,13 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.fitting.kernel_choice import choose_kernel, may_choose
-from gpyx.fitting.optimizer import WARM_START_TOLERANCE, Objective, Optimizer
+from gpyx.fitting.optimizer import Objective, Optimizer
+from gpyx.fitting.parameters import ParameterVector
 from gpyx.fitting.restarts import climb_from_best_start, leave_plateaus
 
 SUBSET_SIZES = (1500, 12_000, 100_000)
+MANY_PARAMETERS = 8
+"""From here on, a Hessian on the first subset saves more steps on the next than it costs."""
 
 
 def subset_sizes(model: ExactGP) -> list[int]:
@@ -42,14 +45,22 @@ def warm_start(
     model, num_rows = optimizer.model, optimizer.num_rows
     first, *later = sizes or [num_rows]
     choice_size = min(max(choice_rows, first), num_rows) if choice_rows and may_choose(model) else None
-    for size in sorted({first, choice_size or first, *later}):
-        with nullcontext() if size == num_rows else model.on_rows(choose_rows(model, size)):
+
+    def on_rows(size: int) -> AbstractContextManager[None]:
+        return nullcontext() if size == num_rows else model.on_rows(choose_rows(model, size))
+
+    stages = sorted({first, choice_size or first, *later})
+    for size, following in zip(stages, [*stages[1:], num_rows], strict=True):
+        with on_rows(size):
             if size == first:
                 value = climb_from_best_start(optimizer, objective)
             else:
-                leave_plateaus(optimizer, objective, is_final=False)
-                value, _ = optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
+                value = optimizer.approach(objective)
             if size == choice_size:
                 choose_kernel(optimizer, objective, value)
-    if size < num_rows:
-        leave_plateaus(optimizer, objective, is_final=False)
+        if following > size:
+            with on_rows(following):
+                leave_plateaus(optimizer, objective, is_final=False)
+            if len(ParameterVector(model).get()) >= MANY_PARAMETERS:
+                with on_rows(first):
+                    optimizer.measure_curvature(objective, following)

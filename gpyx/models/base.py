@@ -9,9 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from gpytorch.constraints import Positive
 from gpytorch.distributions import MultivariateNormal
-from gpytorch.kernels import Kernel, MaternKernel, ScaleKernel
+from gpytorch.kernels import Kernel
 from gpytorch.means import Mean
 from gpytorch.models import ExactGP
 from linear_operator.operators import DiagLinearOperator
@@ -22,6 +21,7 @@ from gpyx.bridge.strategy import PredictionStrategy, Trend
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.data import TrainingData, new_inputs
 from gpyx.fitting.fit import find_standard_errors
+from gpyx.fitting.kernel_choice import NAMES, named_kernel
 from gpyx.fitting.starting_values import start_kernel, start_parameter
 from gpyx.groups.intercepts import RandomIntercepts, prior_covariance
 from gpyx.groups.kernel import GroupedKernel
@@ -41,10 +41,8 @@ PRIOR_JITTER = 1e-6
 
 
 def default_kernel(num_columns: int, nu: float, active_dims: Any = None) -> Kernel:
-    """Matérn with one lengthscale an active column. Its raw parameters are logarithms, for any units."""
-    num_dims = num_columns if active_dims is None else len(active_dims)
-    matern = MaternKernel(nu, ard_num_dims=num_dims, lengthscale_constraint=Positive(torch.exp, torch.log))
-    return ScaleKernel(matern, outputscale_constraint=Positive(torch.exp, torch.log))
+    """Matérn with one lengthscale an active column."""
+    return named_kernel(num_columns if active_dims is None else len(active_dims), NAMES[nu])
 
 
 class ReadyModel(PredictionMixin, ExactGP):
@@ -192,6 +190,8 @@ class ReadyModel(PredictionMixin, ExactGP):
         result = Summary(hyperparameter_estimates(self, errors, self.schema.names) | copy._linear_estimates())
         options = self.covar_module.extra_repr()
         result.title = f"{type(self).__name__} on {len(self.train_targets):,} rows ({options})"
+        if (choice := getattr(self.covar_module.base_kernel, "choice", None)) is not None:
+            result.title += f", kernel: {choice}"
         return result
 
     @torch.no_grad()

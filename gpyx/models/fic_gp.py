@@ -14,21 +14,23 @@ from gpyx.fic.active_set import GREEDY_RULES, RULES, select_active_set
 from gpyx.fic.kernel import FICKernel
 from gpyx.fic.recipe import fit_ready_model
 from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.kernel_choice import with_scale
 from gpyx.fitting.starting_values import least_squares_residuals
 from gpyx.guards.checks import require_choice
 from gpyx.kernels.tree import select_active_dims
-from gpyx.models.base import ReadyModel, default_kernel
+from gpyx.models.base import default_kernel
+from gpyx.models.own_kernel import OwnKernelModel
 from gpyx.models.varying_noise import with_varying_noise
 from gpyx.observations.linked import read_observations
 
 
-class FICGP(ReadyModel):
+class FICGP(OwnKernelModel):
     """A GP with the fully independent conditional, as `fitrgp` with `'fic'` for both methods.
 
     Args:
         x: `(n, d)`: a tensor, array, list or data frame.
         y: `(n,)`. Rows with NaN are left out.
-        kernel: The base kernel. By default Matérn 5/2 with one lengthscale a column.
+        kernel: As for `VecchiaGP`, but the default is Matérn 5/2 until `fit` chooses.
         basis: As for `BasisMean`.
         covariates: As for `VecchiaGP`.
         groups: Likewise.
@@ -46,6 +48,8 @@ class FICGP(ReadyModel):
     """
 
     covar_module: FICKernel
+    # FIC's likelihood favours whatever few points can represent, which under RBF is overconfident in gaps.
+    max_smoothness = 2.5
 
     def __init__(
         self,
@@ -74,12 +78,13 @@ class FICGP(ReadyModel):
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
         )
         d, dims = data.x.shape[-1], data.schema.active_dims()
-        base_kernel = default_kernel(d, 2.5, dims) if kernel is None else kernel
+        base_kernel = default_kernel(d, 2.5, dims) if kernel is None else with_scale(kernel)
         covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation, active_dims=dims)
         mean = BasisMean(basis, d, schema=data.schema)
         super().__init__(data, observations, mean, covar_module)
         if data.schema.groups and observations.is_gaussian and approximation == "variational":
             raise ValueError('The variational bound takes no groups. Pass approximation="fic".')
+        self._note_given(kernel)
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {

@@ -10,9 +10,11 @@ from torch import Tensor
 from gpyx.bridge.means import BasisMean
 from gpyx.data import TrainingData, read_inputs
 from gpyx.fitting.fit import FitResult, Optimizer
+from gpyx.fitting.kernel_choice import with_scale
 from gpyx.fitting.warm_start import subset_sizes
 from gpyx.kernels.tree import select_active_dims
-from gpyx.models.base import ReadyModel, default_kernel
+from gpyx.models.base import default_kernel
+from gpyx.models.own_kernel import OwnKernelModel
 from gpyx.models.varying_noise import with_varying_noise
 from gpyx.observations.linked import read_observations
 from gpyx.vecchia import precision  # noqa: F401 (it registers the kernel's own)
@@ -20,7 +22,7 @@ from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.recipe import fit_ready_model, patch_rows
 
 
-class VecchiaGP(ReadyModel):
+class VecchiaGP(OwnKernelModel):
     """A Vecchia GP with a trend, ready for `fit` and `predict`.
 
     Args:
@@ -28,7 +30,8 @@ class VecchiaGP(ReadyModel):
         y: `(n,)`. Rows where it is NaN are left out. For `"bernoulli"`, labels of any two classes; a
             prediction's `mean` is the probability of `classes[1]`. For `"categorical"`, labels of any number;
             `mean` then has a column for each of `classes`.
-        kernel: The base kernel; by default Matérn 3/2 with a lengthscale for each column.
+        kernel: The base kernel; one with no `ScaleKernel` is put inside one. By default Matérn 3/2 with a
+            lengthscale for each column, and for Gaussian data `fit` chooses its form.
         basis: The trend, as for `BasisMean`.
         covariates: Names or positions of columns of `x` that enter the trend only; text and categories as
             contrasts with their first level. The kernel, `basis` and `active_dims` see the other columns.
@@ -65,12 +68,13 @@ class VecchiaGP(ReadyModel):
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
         )
         options["active_dims"] = data.schema.active_dims(options.get("active_dims"))
-        covar_module = vecchia_kernel(data, kernel, options, is_gaussian=observations.is_gaussian)
+        covar_module = vecchia_kernel(data, with_scale(kernel), options, is_gaussian=observations.is_gaussian)
         if data.schema.groups and observations.is_gaussian and covar_module.variant != "response":
             raise ValueError("Gaussian data with groups need the default variant. Leave variant out.")
         super().__init__(
             data, observations, BasisMean(basis, data.x.shape[-1], schema=data.schema), covar_module
         )
+        self._note_given(kernel)
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         return with_varying_noise(optimizer, fit_ready_model(optimizer, subset_sizes(self), patch_rows))

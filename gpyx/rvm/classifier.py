@@ -19,6 +19,9 @@ from gpyx.rvm.search.problems import Observations, latent_values
 NUM_NODES = 512
 """Quasi-random points for the average of a softmax, which is then within about 0.01."""
 
+LABEL_VARIANCE = 4.0
+"""That of one label on the scale of logits, at even odds."""
+
 TAIL = 1e-9  # the nodes stay this far from the probabilities 0 and 1, whose quantiles are infinite
 JITTER = 1e-12  # relative to the largest variance
 
@@ -72,7 +75,7 @@ def class_posterior(kernel: RVMKernel, observations: Observations) -> ClassPoste
     active = problem.at(position * size + index % size, kernel.prior.variance[index])
     latent = latent_values(problem.design.columns(position), index, active.weights, size)
     variance, mean = torch.var_mean(latent, -1, correction=0, keepdim=True)
-    novelty = kernel.novelty(x, numbers, torch.ones_like(numbers, dtype=torch.bool))
+    novelty = kernel.novelty(x, LABEL_VARIANCE / variance.amax(0).clamp_min(JITTER))
     basis = kernel.basis(index // size, x)
     return ClassPosterior(basis, index, active.weights, active.covariance_root, novelty, (mean, variance))
 

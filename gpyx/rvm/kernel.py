@@ -17,7 +17,7 @@ from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.guards.checks import require_choice, require_finite, require_small
 from gpyx.kernels.cross import cross_covariance
 from gpyx.kernels.tree import select_active_dims
-from gpyx.linalg.low_rank import Sums, plus_diagonal
+from gpyx.linalg.low_rank import TINY, Sums, plus_diagonal
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.parallel.ranks import Ranks, current_ranks
@@ -101,13 +101,11 @@ class RVMKernel(ApproximationKernel):
             ranks.require_same(x.device, {"the inputs": x, "the kernel": self, "the candidates": numbers})
         return Design(partial(self.basis, train_x=x), x, numbers, max_entries)
 
-    def novelty(self, x: Tensor, numbers: Tensor, is_active: Tensor) -> Novelty | None:
-        """What the predictive variance needs to know of the training rows `x` and the active columns."""
+    def novelty(self, x: Tensor, noise_share: Tensor) -> Novelty | None:
+        """What the predictive variance needs to know of the training rows `x`."""
         if self.variance == "textbook":
             return None
-        return Novelty(
-            self.base_kernel, x, self._points(numbers, x), is_active & (numbers < len(self.centers))
-        )
+        return Novelty(self.base_kernel, x, noise_share, len(self.prior.index))
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
         batch_shape = torch.broadcast_shapes(self.batch_shape, x.shape[:-2], noise.shape[:-1], scale.shape)
@@ -129,7 +127,8 @@ class RVMKernel(ApproximationKernel):
     def condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> WeightPosterior:
         index = self.prior.index
         spread = self.prior.stddev[..., index] * scale.sqrt().unsqueeze(-1)
-        novelty = self.novelty(x, index, self.prior.active[..., index])
+        variance = columns[..., 0].double().var(-1, correction=0, keepdim=True).clamp_min(TINY)
+        novelty = self.novelty(x, 1 / (variance * noise.reciprocal().mean(-1, keepdim=True)))
         return regression_posterior(self.basis(index, x), spread, x, noise, columns, novelty)
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
-"""How far new inputs lie from the training data, judged without the training rows.
+"""How little the training data say about new inputs, judged from a few of the training rows.
 
-The model's own variance falls to zero far from the relevance vectors, where it knows least. The default
+The model's own variance falls to zero away from the relevance vectors, where it knows least. The default
 variance adds this novelty times the mean squared difference between the prediction and the training targets.
 """
 
@@ -12,39 +12,59 @@ from torch import Tensor
 
 from gpyx.kernels.cross import row_chunks
 from gpyx.kernels.tree import metric_coordinates
+from gpyx.linalg.low_rank import TINY
+from gpyx.linalg.triangular import lower_inverse
+
+MIN_LANDMARKS, LANDMARKS_PER_VECTOR = 128, 1.5
+MAX_COVERED_ROWS = 20_000
+"""The most rows among which landmarks are chosen."""
+LEEWAY = 1.5
+"""Among the data, a new row keeps up to about this many times the variance that a training row keeps."""
+LEAST_NOISE_SHARE = 1e-9
+"""Keeps the landmarks' covariance regular."""
 
 
 class Novelty:
-    """Zero at every training row, and rising to one within about a lengthscale of leaving them.
+    """Zero at the training rows, and rising to one in gaps and outside them.
 
-    A point has left the data if it is outside their bounding box, or farther from the relevance vectors than
-    any training row is. Building it costs O(n r d), and a call O(t r d).
+    It is the share of its prior variance that a GP with the basis functions' lengthscales would keep, beyond
+    the most that it keeps at a training row. So a gap counts for less where the noise is low and the
+    function smooth. That GP sees k landmarks, each with the precision of all the rows nearest to it.
+    Building it costs O(n k^2), and a call O(t k^2), where k grows with the number of vectors.
 
     Args:
         x: The training inputs, `(*batch, n, d)`.
-        vectors: `(*batch, r, d)`.
-        is_vector: `(*batch, r)`, false for entries of `vectors` to ignore.
+        noise_share: The variance of an observation over that of the function, `(*batch, 1)`.
     """
 
     @torch.no_grad()
-    def __init__(self, kernel: Kernel, x: Tensor, vectors: Tensor, is_vector: Tensor) -> None:
-        self._kernel, self._origin, self._unit = kernel, x[..., :1, :].clone(), x.new_ones(())
+    def __init__(self, kernel: Kernel, x: Tensor, noise_share: Tensor, num_vectors: int) -> None:
+        self._kernel, self._origin, self._unit = (
+            kernel,
+            x.contiguous().median(-2, keepdim=True).values,
+            x.new_ones(()),
+        )
         if not any(isinstance(part, Kernel) and part.has_lengthscale for part in kernel.modules()):
             spread = self._coordinates(x).std(-2, correction=0, keepdim=True)
             self._unit = spread.where(spread > 0, inf)
-        points = self._coordinates(x)
-        self._box = points.amin(-2, keepdim=True), points.amax(-2, keepdim=True)
-        self._vectors, self._is_vector = self._coordinates(vectors), is_vector.unsqueeze(-2)
-        chunks = row_chunks(x.shape[-2], vectors.shape[-2], x.device)
-        reaches = [self._to_nearest(points[..., rows, :]).amax(-1, keepdim=True) for rows in chunks]
-        self._reach = torch.stack(reaches).amax(0)
+        points = self._coordinates(x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :])
+        count = min(points.shape[-2], max(MIN_LANDMARKS, int(LANDMARKS_PER_VECTOR * num_vectors)))
+        self._landmarks, shares = _cover(points, count)
+        noise = (noise_share / (x.shape[-2] * shares).clamp_min(1)).clamp(LEAST_NOISE_SHARE, 1.0)
+        distances = torch.cdist(self._landmarks, self._landmarks, compute_mode="donot_use_mm_for_euclid_dist")
+        self._whitener = lower_inverse(torch.linalg.cholesky(_correlation(distances) + noise.diag_embed()))
+        self._least_explained = (self._explained(x).amin(-1, keepdim=True) ** LEEWAY).clamp_min(TINY)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The novelty of `(*batch, t, d)`, `(*batch, t)`."""
-        points = self._coordinates(x)
-        beyond_box = (points - points.clamp(*self._box)).square().sum(-1)
-        beyond_reach = (self._to_nearest(points) - self._reach).clamp_min(0).square()
-        return -torch.expm1(-2 * beyond_box.maximum(beyond_reach))
+        return (1 - self._explained(x) / self._least_explained).clamp_min(0)
+
+    def _explained(self, x: Tensor) -> Tensor:
+        points, parts = self._coordinates(x), []
+        for rows in row_chunks(x.shape[-2], self._landmarks.shape[-2], x.device):
+            correlations = _correlation(torch.cdist(points[..., rows, :], self._landmarks))
+            parts.append((correlations @ self._whitener.mT).square().sum(-1))
+        return torch.cat(parts, -1)
 
     def _coordinates(self, x: Tensor) -> Tensor:
         # `metric_coordinates` shifts each set of rows differently. Measuring from a fixed row undoes that.
@@ -53,8 +73,24 @@ class Novelty:
         coordinates = metric_coordinates(self._kernel, rows)
         return (coordinates[..., 1:, :] - coordinates[..., :1, :]) / self._unit
 
-    def _to_nearest(self, points: Tensor) -> Tensor:
-        if not self._vectors.shape[-2]:
-            return points.new_zeros(points.shape[:-1])
-        distances = torch.cdist(points, self._vectors).where(self._is_vector, inf).amin(-1)
-        return distances.nan_to_num(posinf=0.0)
+
+def _correlation(distances: Tensor) -> Tensor:
+    # Subnormal numbers would slow the products that follow.
+    return (-distances.square().clamp_max(600) / 2).exp()
+
+
+def _cover(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Points that each lie farthest from those before, and the share of all that lie nearest to each."""
+    distances = torch.full_like(points[..., 0], inf)
+    owners, chosen = torch.zeros_like(distances, dtype=torch.long), []
+    index = points.square().sum(-1).argmax(-1)
+    for number in range(count):
+        chosen.append(points.take_along_dim(index[..., None, None], -2))
+        to_latest = torch.cdist(points, chosen[-1], compute_mode="donot_use_mm_for_euclid_dist").squeeze(-1)
+        owners.masked_fill_(to_latest < distances, number)
+        distances = distances.minimum(to_latest)
+        index = distances.argmax(-1)
+    counts = distances.new_zeros(*owners.shape[:-1], count).scatter_add_(
+        -1, owners, torch.ones_like(distances)
+    )
+    return torch.cat(chosen, -2), counts / points.shape[-2]

@@ -1,19 +1,20 @@
 """How `fit` trains a Vecchia GP: on subsets or minibatches first, and then on all the rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 
+from gpyx.fitting.approximation import approximation_error
 from gpyx.fitting.fit import fit_stock_model
 from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Objective, Optimizer
 from gpyx.fitting.parameters import ParameterVector
 from gpyx.fitting.restarts import climb_from_best_start, climb_to_end, leave_plateaus
 from gpyx.fitting.warm_start import random_rows, warm_start
 from gpyx.kernels.tree import metric_coordinates, select_active_dims
-from gpyx.observations.likelihood import LaplaceLikelihood
 from gpyx.parallel.ranks import current_ranks
 from gpyx.vecchia.kernel import VecchiaKernel
 from gpyx.vecchia.minibatch import MinibatchMarginalLogLikelihood
@@ -25,6 +26,10 @@ MINIBATCH_STEPS = 30
 
 CHOICE_ROWS = 5000
 """Those on which a default kernel is chosen. The first subset is too small to show a second scale."""
+
+EXACT_ENOUGH = 10.0
+"""In nats. Steps with knots or selection are dear, so a likelihood that is further than this from the exact
+GP's is maximised with proportionally less care."""
 
 NUM_PATCHES = 32
 SCATTERED_SHARE = 0.2
@@ -44,30 +49,38 @@ def fit_ready_model(
     def objective() -> Tensor:
         return optimizer.log_posterior() - model.observations.penalty(kernel, *model.train_inputs)
 
-    if kernel.variant == "latent" and sizes:
+    variant = kernel.variant
+    try:
         # SGV has nearly the latent variant's optimum, at a small part of its cost.
-        try:
-            kernel.variant = "sgv"
+        kernel.variant = "sgv" if variant == "latent" and sizes else variant
+        with kernel.roughly():
             warm_start(optimizer, sizes, choose_rows, objective, choice_rows=choice_rows)
-            optimizer.maximize_with_refreshes(objective, tolerance=WARM_START_TOLERANCE)
-        finally:
-            kernel.variant = "latent"
-    else:
-        warm_start(optimizer, sizes, choose_rows, objective, choice_rows=choice_rows)
-    return _finish(optimizer, objective)
+            if sizes:
+                optimizer.approach(objective)
+    finally:
+        kernel.variant = variant
+    return _finish(optimizer, kernel, objective)
 
 
 @fit_stock_model.register
 def _fit_stock_model(kernel: VecchiaKernel, optimizer: Optimizer) -> FitResult:
     """Climb on fixed samples of the likelihood's terms, which keep the neighbours that all rows give."""
     model, n = optimizer.model, optimizer.model.train_targets.shape[-1]
-    is_gaussian = not isinstance(model.likelihood, LaplaceLikelihood)
+    is_gaussian = not hasattr(model.likelihood, "family")
     is_sum = is_gaussian and kernel.variant == "response" and current_ranks() is None
     least = MINIBATCH_MARGIN * len(ParameterVector(model).get())
     sizes = [size for size in MINIBATCH_SIZES if is_sum and least <= size <= n / MINIBATCH_MARGIN]
-    if not sizes:
-        climb_from_best_start(optimizer)
-        return _finish(optimizer)
+    with kernel.roughly():
+        if not sizes:
+            climb_from_best_start(optimizer)
+        else:
+            _climb_on_minibatches(optimizer, sizes)
+            optimizer.approach()
+    return _finish(optimizer, kernel)
+
+
+def _climb_on_minibatches(optimizer: Optimizer, sizes: list[int]) -> None:
+    model = optimizer.model
     mll = MinibatchMarginalLogLikelihood(model.likelihood, model, refresh_every=None)
     for size in sizes:
         objective = partial(mll.forward, random_rows(model, size).sort().values)
@@ -77,13 +90,19 @@ def _fit_stock_model(kernel: VecchiaKernel, optimizer: Optimizer) -> FitResult:
             else:
                 optimizer.maximize(objective, tolerance=WARM_START_TOLERANCE, max_steps=MINIBATCH_STEPS)
             leave_plateaus(optimizer, objective, is_final=False)
-    return _finish(optimizer)
 
 
-def _finish(optimizer: Optimizer, objective: Objective | None = None) -> FitResult:
-    """The stages on all the rows."""
-    converged = climb_to_end(optimizer, objective)
-    return optimizer.result(converged)
+def _finish(optimizer: Optimizer, kernel: VecchiaKernel, objective: Objective | None = None) -> FitResult:
+    """The last climb, with any knots and selection. It inherits the curvature of the cheap ones."""
+    model, tolerance = optimizer.model, optimizer.tolerance
+    # The estimate needs all rows in one process, and a covariance that is the kernel's alone.
+    is_measurable = current_ranks() is None and getattr(model, "groups", None) is None
+    if is_measurable and kernel.plans.rule.is_adaptive:
+        optimizer.probe(objective)
+        if not all(scheme.is_plain for scheme in kernel.plans.latest):
+            tolerance *= max(1.0, optimizer.num_rows * approximation_error(model) / EXACT_ENOUGH)
+    result = optimizer.result(climb_to_end(optimizer, objective, tolerance=tolerance))
+    return replace(result, approximation_error=approximation_error(model)) if is_measurable else result
 
 
 @torch.no_grad()

@@ -189,10 +189,13 @@ def test_refusals():
 
 def test_a_profiled_trend_and_fit_work_with_the_kernel():
     x, y = sinc()
-    kernel = gpyx.RVMKernel(rbf(2.0), x[::4], bias=False)
-    model = StockGP(x, y + 0.5 * x[:, 0], kernel, mean=gpyx.BasisMean("linear"))
-    assert gpyx.fit(model, tolerance=0.1).converged
-    assert abs(model.mean_module.beta[1] - 0.5) < 0.02
+    slopes = []
+    for slope in 0.0, 0.5:
+        kernel = gpyx.RVMKernel(rbf(2.0), x[::4], bias=False)
+        model = StockGP(x, y + slope * x[:, 0], kernel, mean=gpyx.BasisMean("linear"))
+        assert gpyx.fit(model, tolerance=0.1).converged
+        slopes.append(model.mean_module.beta[1])
+    assert abs(slopes[1] - slopes[0] - 0.5) < 1e-4
     assert kernel.prior.active.all()
     gpyx.SequentialSolver(model).solve()
     assert len(kernel.relevance_index) <= 10

@@ -12,6 +12,7 @@ from sklearn.datasets import make_friedman1
 
 import gpyx
 from gpyx.fitting.optimizer import Optimizer
+from gpyx.rvm.novelty import MIN_LANDMARKS
 from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.search.tuning import ProfiledEvidence
 from tests.rvm.helpers import coverage, dense_design, dense_evidence, fitted, rbf, rms, sinc
@@ -87,13 +88,13 @@ def test_the_gradient_by_the_kernel_is_that_of_the_profiled_evidence():
     assert_near(*torch.autograd.grad(value, raw), *torch.autograd.grad(expected, raw), 1e-7)
 
 
-def test_prediction_touches_only_the_relevance_vectors_and_is_differentiable():
+def test_prediction_touches_few_training_rows_and_is_differentiable():
     x, y = wave(400)
     model, points = fitted(x, y), (1.5 * x[:50]).requires_grad_()
     model.predict(x[:1])
     with LargestTensor() as largest:
         prediction = model.predict(points)
-    assert largest.elements <= max(50 * (len(model.weights) + 4), x.numel())
+    assert largest.elements <= MIN_LANDMARKS**2 < 50 * len(x)
     assert prediction.sample(3).shape == (3, 50)
     assert torch.autograd.gradcheck(lambda at: model.predict(at).variance, points[:6], atol=1e-4)
 
