@@ -49,8 +49,8 @@ class GroupedKernel(ApproximationKernel):
 
         return ShardedLinearOperator(x[..., :0], recipe=Recipe(inv_gram_logdet, whole))
 
-    def precision(self, x: Tensor, noise: Tensor) -> WithEffects:
-        process = precision_of(self.base_kernel, self._inputs(x), noise)
+    def precision(self, x: Tensor, noise: Tensor, widening: float = 1) -> WithEffects:
+        process = precision_of(self.base_kernel, self._inputs(x), noise, widening)
         assert isinstance(process, Precision)
         return WithEffects(process, self._design(x))
 

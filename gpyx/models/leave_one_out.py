@@ -16,6 +16,9 @@ from gpyx.models.base import ReadyModel
 from gpyx.results.prediction import Prediction, VariancesOnly
 from gpyx.results.response import observed
 
+_WIDENING = 1.5
+"""A row is told of its later neighbours only by their conditionals, so the exact answer takes more."""
+
 _LOST_SHARE = 1e-10
 """If the trend takes all but this share of a row's precision, the row alone determines a coefficient."""
 
@@ -36,7 +39,7 @@ def leave_one_out(model: ReadyModel) -> Prediction:
     columns = trend.columns(x) if isinstance(trend, BasisMean) else x[:, :0]
     orthonormal, members = columns.double() @ orthonormalizer(columns), Members(noise.shape[:-1])
     parts = [
-        _left_out(precision_of(model.prior_kernel, features, own_noise), orthonormal, own.double())
+        _left_out(precision_of(model.prior_kernel, features, own_noise, _WIDENING), orthonormal, own.double())
         for own_noise, own in zip(members.unbind(noise, 1), members.unbind(residuals[..., 0], 1), strict=True)
     ]
     fitted, variances = (members.stack(part).to(x) for part in zip(*parts, strict=True))
