@@ -1,9 +1,8 @@
-"""Latent variants and binary data beside GPBoost: `python -m benchmarks.vecchia_family [sections]`."""
+"""Latent variants beside GPBoost: `python -m benchmarks.vecchia_family [sections]`."""
 
 import numpy as np
 import torch
 from gpytorch.kernels import MaternKernel, ScaleKernel
-from sklearn.metrics import log_loss
 
 import gpyx
 from benchmarks.harness import main, median_time, timed, with_peak_memory
@@ -59,29 +58,6 @@ def latent():
         print(f"{name}'s optimum {np.round(optimum, 4)}: log-likelihood {value:.2f}")
 
 
-def bernoulli():
-    for n in (N // 2, N):
-        x, f, generator = random_field(n + 5000)
-        y = (generator.random(len(f)) < 1 / (1 + np.exp(-f))).astype(float)
-        (x, new_x), (y, new_y), options = (
-            np.split(x, [n]),
-            np.split(y, [n]),
-            {"likelihood": "bernoulli", "num_neighbors": 20},
-        )
-        fitted(x[:1000], y[:1000], **options)
-        ours, model = timed(lambda x=x, y=y, options=options: fitted(x, y, **options))
-        other = peer(x, m=20, likelihood="bernoulli_logit")
-        theirs, _ = timed(lambda other=other, y=y: other.fit(y, X=np.ones((len(y), 1))))
-        compare(f"Fit, n = {n:,}", ours, theirs)
-        probabilities = (
-            model.predict(new_x).mean,
-            other.predict(gp_coords_pred=new_x, X_pred=np.ones((5000, 1)))["mu"],
-        )
-        print(
-            "Test log loss: gpyx {:.4f}, GPBoost {:.4f}".format(*(log_loss(new_y, p) for p in probabilities))
-        )
-
-
 def _resident_gigabytes():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e9  # noqa: SIM115
 
@@ -106,4 +82,4 @@ def scaling():
 
 
 if __name__ == "__main__":
-    main({run.__name__: run for run in (sgv, latent, bernoulli, scaling)}, {})
+    main({run.__name__: run for run in (sgv, latent, scaling)}, {})

@@ -1,8 +1,8 @@
 """How `fit` learns a noise variance that changes over the inputs.
 
-A row's squared leave-one-out error, in units of its predicted variance, tells by what factor its noise is off.
-Those corrected variances are gamma observations of the true one, so a second, sparse GP smooths them and learns
-how fast the noise changes. The two models take turns, as in a double generalised linear model.
+A row's squared leave-one-out error, in units of its predicted variance, tells by what factor its noise is
+off. Those corrected variances are gamma observations of the true one, so a second, sparse GP smooths them and
+learns how fast the noise changes. The two models take turns, as in a double generalised linear model.
 """
 
 from math import sqrt
@@ -85,7 +85,7 @@ def with_varying_noise(optimizer: Optimizer, result: FitResult) -> FitResult:
 
 
 def _corrected_variances(model: ReadyModel) -> tuple[Tensor, Tensor]:
-    """Each row's estimate of its noise, and its degrees of freedom: the noise's share of its predictive variance."""
+    """Each row's estimate of its noise; and its degrees of freedom, the noise's share of its variance."""
     (x,) = model.train_inputs
     with torch.no_grad():
         # This brings the trend up to date.
