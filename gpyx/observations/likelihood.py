@@ -202,7 +202,7 @@ class LaplaceLikelihood(LatentLikelihood):
     is_variational = False
 
 
-class VariationalLikelihood(LaplaceLikelihood):
+class VariationalLikelihood(LatentLikelihood):
     """Integrates by variational sites: the marginal likelihood is the evidence lower bound."""
 
     is_variational = True
