@@ -111,6 +111,12 @@ def cross_covariance(kernel: Kernel, centres: Tensor, x: Tensor) -> Tensor:
     return cross_kernel(kernel, centres, x).evaluate()[0]
 
 
+def term_covariance(kernel: Kernel, term: int, centres: Tensor, x: Tensor) -> Tensor:
+    """`cross_covariance` for one of the kernel's `stationary_terms`. The points have no batch."""
+    terms = stationary_terms(kernel, torch.cat([centres, x]).double()) or []
+    return _Stationary([terms[term]], len(centres)).evaluate()[0]
+
+
 class _Evaluate(Adjoint):
     @staticmethod
     def forward(ctx: Any, cross: CrossKernel, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ class DensePosterior(MemberPosterior):
     def __init__(self, problem: Problem, targets: Tensor) -> None:
         kernel, x, noise, scale = problem
         require_small((len(x), len(x)), "A prediction from all rows", "Use fewer neighbours.")
-        self._knots = Knots(kernel, x, (noise / scale).double())
+        self._knots = Knots(kernel, {0: x}, (noise / scale).double())
         mean = self._knots.whitener @ targets / scale.double().sqrt()
         super().__init__(
             Regressor(problem, None, 0, self._knots), targets, mean, mean.new_empty(mean.shape[1], 0)

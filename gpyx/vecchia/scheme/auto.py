@@ -21,12 +21,13 @@ LARGE_ERROR = 0.05
 MAX_EXACT_ROWS = 512
 """Up to here the exact GP costs no more than finding out how good an approximation is."""
 
-RANKS = (0, 32, 64, 128, 256, 512)
+RANKS, PREDICTION_RANKS = (0, 32, 64, 128, 256, 512), (0, 32, 64, 128, 256, 512, 1024)
+"""Predictions pay for their knots once, and training at every step."""
 
 ROWS_PER_KNOT, MAX_KNOT_WORK = 4, 2**36
 """The budget for u knots: at most n / 4, and n u^2 at most this, which is 256 for a million rows."""
 
-FREE_KNOT_WORK = 2**31
+FREE_KNOT_WORK = 2**29
 """Predictions get as many knots as cost this little. They help in gaps, where no probe lies."""
 
 MAX_SELECTION_ROWS, MAX_SELECTION_ROWS_UNCOMPILED = 200_000, 20_000
@@ -94,7 +95,7 @@ def prediction_remedy(
     )
     tables = [search.around(rows, torch.full_like(rows, n), k, room_beside(k)) for k in counts]
     noise, tried = float(problem.noise.median() / problem.scale), {}
-    for more in [rank, *(each for each in _ranks(n) if each > rank and may_add_knots)]:
+    for more in [rank, *(each for each in _ranks(n, PREDICTION_RANKS) if each > rank and may_add_knots)]:
         trial = knots.first(more)
         variances = conditional_variances(problem, Knots.at(problem, trial), rows, tables, is_latent=True)
         # The knots' own uncertainty is about what their share of the rows leaves of the noise.
@@ -123,8 +124,8 @@ def room_beside(count: int) -> int:
     return max(MAX_COMPILED_WIDTH - 1 - count, count // 6)
 
 
-def _ranks(n: int) -> list[int]:
-    return [rank for rank in RANKS if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
+def _ranks(n: int, ranks: tuple[int, ...] = RANKS) -> list[int]:
+    return [rank for rank in ranks if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
 
 
 def _cheapest[Choice](errors: dict[Choice, float], tolerance: float = TOLERANCE) -> Choice:

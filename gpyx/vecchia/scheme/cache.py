@@ -40,11 +40,15 @@ _ROUNDING = 1e-9
 
 
 class Wish(NamedTuple):
-    """What a caller wants beyond the rule's own graph. The default is nothing."""
+    """What a caller wants beyond the rule's own graph. The default is nothing.
+
+    Attributes:
+        is_automatic: Whether few rows may be exact, and each term of a sum may have its own knots.
+    """
 
     remedy: Remedy = Remedy()
     merges_rows: bool = False
-    may_be_exact: bool = False
+    is_automatic: bool = False
 
 
 class Scheme(NamedTuple):
@@ -248,12 +252,12 @@ class SchemeCache:
         old = None if earlier is None or len(earlier.scheme.order) != n else earlier.scheme.on(x.device)
         order = self.rule.order(points) if old is None else old.order
         remedy, knots, graph, error = wish.remedy, order[:0], None, None
-        is_exact = m >= n - 1 or (wish.may_be_exact and n <= auto.MAX_EXACT_ROWS)
+        is_exact = m >= n - 1 or (wish.is_automatic and n <= auto.MAX_EXACT_ROWS)
         if is_exact := is_exact and not isinstance(self.rule.neighbors, Tensor):
             remedy, error, graph = Remedy(), 0.0, Graph.previous(order, n - 1)
         elif remedy != Remedy():
             search = Neighborhoods([points, *kernel.summand_sets(x)], order)
-            sequence = KnotSequence(problem, order, remedy.rank or 0)
+            sequence = KnotSequence(problem, order, remedy.rank or 0, by_term=wish.is_automatic)
             if None in remedy:
                 remedy, error = auto.training_remedy(problem, search, sequence, m, remedy)
                 error *= n / len(whole.x)

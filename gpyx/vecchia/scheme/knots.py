@@ -1,12 +1,15 @@
 """The global part of the process: what its values at a few rows explain (Gyger, Furrer and Sigrist 2025)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from heapq import merge
+from itertools import islice
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gpyx.kernels.cross import term_covariance
 from gpyx.linalg.low_rank import jittered_cholesky
 from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.factor.batch import Problem
@@ -23,24 +26,44 @@ _ALIGNMENT = 8
 
 
 class Knots:
-    """Features V with V V' = K_xz inv(K_zz + diag(noise)) K_zx, for `points` Z, `(u, d)`. Cost: O(u^3)."""
+    """Features V with V V' = K_xz inv(K_zz + diag(noise)) K_zx, summed over parts of the kernel. O(u^3).
 
-    def __init__(self, kernel: MemberKernel, points: Tensor, noise: Tensor | None = None) -> None:
-        self._kernel, self._points, self.rank = kernel, points, len(points)
-        matrix = kernel.cross(points, points)
+    Args:
+        points: Z, `(u, d)`, for each part: 0 is the whole kernel, and t + 1 its stationary term t.
+    """
+
+    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(torch.matmul)
+
+    def __init__(self, kernel: MemberKernel, points: dict[int, Tensor], noise: Tensor | None = None) -> None:
+        self._kernel, self._points, self.rank = kernel, points, sum(map(len, points.values()))
+        matrix = torch.block_diag(*(_cross(kernel, part, own, own) for part, own in points.items()))
+        self.variance = matrix.diagonal().mean().detach()
         added = NUGGET * matrix.diagonal() if noise is None else noise
         # Zero features round the count up to whole SIMD vectors.
         self.whitener = pad(
-            lower_inverse(jittered_cholesky(matrix + added.diag())[0]), (0, 0, 0, -len(points) % _ALIGNMENT)
+            lower_inverse(jittered_cholesky(matrix + added.diag())[0]), (0, 0, 0, -self.rank % _ALIGNMENT)
         )
 
     @classmethod
-    def at(cls, problem: Problem, rows: Tensor) -> Knots | None:
-        return cls(problem.kernel, problem.x[rows]) if len(rows) else None
+    def at(cls, problem: Problem, codes: Tensor) -> Knots | None:
+        """A code is a row, plus n times its part."""
+        if not len(codes):
+            return None
+        parts, points = codes // len(problem.x), problem.x[codes % len(problem.x)]
+        return cls(problem.kernel, {part: points[parts == part] for part in parts.unique().tolist()})
 
     def features(self, x: Tensor) -> Tensor:
         """V at `(n, d)`: `(n, u)`, in float64. Cost: O(n u^2)."""
-        return self._kernel.cross(self._points, x).mT @ self.whitener.mT
+        first, *others = (_cross(self._kernel, part, own, x) for part, own in self._points.items())
+        return self.product((torch.cat([first, *others]) if others else first).mT, self.whitener.mT)
+
+
+def _cross(kernel: MemberKernel, part: int, points: Tensor, x: Tensor) -> Tensor:
+    return (
+        kernel.pick(term_covariance(kernel.kernel, part - 1, points, x), 2)
+        if part
+        else kernel.cross(points, x)
+    )
 
 
 def features_at(knots: Knots | None, x: Tensor) -> Tensor | None:
@@ -54,41 +77,48 @@ class KnotSequence:
 
     Args:
         order: The rows in an order that does not depend on the caller's, so that the draws do not either.
+        by_term: Whether each term of a sum gets knots of its own. A smooth term is then explained in full,
+            where the value of the whole sum at a knot would be blurred by the rough ones.
     """
 
-    def __init__(self, problem: Problem, order: Tensor, most: int) -> None:
-        self._rounds, self._rows = _rounds(problem, order, most), order[:0]
+    def __init__(self, problem: Problem, order: Tensor, most: int, *, by_term: bool = False) -> None:
+        count = len(problem.kernel.terms(problem.x[:1]) or ()) if by_term else 0
+        streams = [
+            _pivots(problem, part, order, most) for part in (range(1, count + 1) if count > 1 else [0])
+        ]
+        self._pivots, self._codes, self._device = merge(*streams, reverse=True), list[int](), order.device
 
     @torch.no_grad()
     def first(self, count: int) -> Tensor:
-        """The rows of that many knots, or of all that there are."""
-        while len(self._rows) < count and (more := next(self._rounds, None)) is not None:
-            self._rows = torch.cat([self._rows, more])
-        return self._rows[:count]
+        """The codes of that many knots, or of all that there are."""
+        self._codes += [code for _, code in islice(self._pivots, max(count - len(self._codes), 0))]
+        return torch.tensor(self._codes[:count], dtype=torch.long, device=self._device)
 
 
-def _rounds(problem: Problem, order: Tensor, most: int) -> Iterator[Tensor]:
+def _pivots(problem: Problem, part: int, order: Tensor, most: int) -> Iterator[tuple[float, int]]:
+    """The variance that each knot explains, or that a later one of its round does, and its code."""
     generator = np.random.default_rng(0)
     positions = generator.permutation(len(order))[: max(MIN_POOL, ROWS_PER_KNOT * most)]
     pool = order[torch.from_numpy(positions).to(order.device)]
     kernel, x, noise, _ = problem.take(pool)
-    variances = kernel.variances(x).double()
+    variances = (
+        _cross(kernel, part, x[:1], x[:1]).expand(1, len(x))[0] if part else kernel.variances(x).double()
+    )
     # A row with far more noise than most tells little, so knots need not explain it.
     worth = (noise.median() / noise).nan_to_num(1.0).clamp(NUGGET, 1)
     features, left = variances.new_empty(0, len(pool)), variances.clone()
     while (chances := (worth * left * (left > 10 * NUGGET * variances)).cpu().numpy()).any():
         draws = generator.choice(len(pool), _DRAWS_PER_ROUND, p=chances / chances.sum())
         rows = torch.from_numpy(draws).to(pool.device)
-        covariances = kernel.cross(x[rows], x) - features[:, rows].mT @ features
+        covariances = _cross(kernel, part, x[rows], x) - features[:, rows].mT @ features
         block = covariances[:, rows] + (NUGGET * variances[rows]).diag()
         kept = _accepted(block.cpu().numpy(), draws, generator)
         lower = jittered_cholesky(block[kept][:, kept])[0]
         new = torch.linalg.solve_triangular(lower, covariances[kept], upper=False)
-        features, left = (
-            torch.cat([features, new]),
-            (left - new.square().sum(0)).index_fill(0, rows[kept], 0.0),
-        )
-        yield pool[rows[kept]]
+        explained = new.square()
+        features, left = torch.cat([features, new]), (left - explained.sum(0)).index_fill(0, rows[kept], 0.0)
+        gains = explained.sum(1).flip(0).cummax(0).values.flip(0)
+        yield from zip(gains.tolist(), (pool[rows[kept]] + part * len(problem.x)).tolist(), strict=True)
 
 
 def _accepted(block: np.ndarray, draws: np.ndarray, generator: np.random.Generator) -> list[int]:
