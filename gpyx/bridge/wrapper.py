@@ -61,6 +61,10 @@ class ApproximationKernel(Recorded, TransparentKernel):
         """A context in which discrete choices, such as neighbours, stay as its first evaluation has them."""
         return nullcontext()
 
+    def options(self) -> str:
+        """What a prediction rests on, beside the tensors."""
+        return self.extra_repr()
+
     def is_stale(self) -> bool:
         """Whether the latest evaluation would have revised those choices, had they not been held."""
         return False

@@ -152,6 +152,9 @@ class VecchiaKernel(ApproximationKernel):
         self._latest.num_rows, self._latest.is_gaussian = x.shape[-2], is_gaussian
         return choices.variant_for(self.variant, self._latest)
 
+    def options(self) -> str:
+        return str((self.num_neighbors, self.rank, self.variant, self.prediction))
+
     def extra_repr(self) -> str:
         """The options as they were last resolved; in a batch, for its first member."""
         rule, variant = self.plans.rule, choices.variant_for(self.variant, self._latest)
