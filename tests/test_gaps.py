@@ -25,8 +25,8 @@ def around_a_hole(kind, x, y):
 def test_intervals_cover_in_a_hole_and_beside_it(kind):
     coverages = []
     for nu in 0.5, 1.5, 2.5:
-        x = torch.rand(900, 2).double()
-        y = draw(MaternKernel(nu), 3 * x) + 0.1 * torch.randn(900)
+        x = torch.rand(1430, 2).double()
+        y = draw(MaternKernel(nu), 3 * x) + 0.1 * torch.randn(1430)
         model, *masks = around_a_hole(kind, x, y)
         coverages.append([gpyx.scores(model.predict(x[rows]), y[rows])["coverage"] for rows in masks])
     in_hole, beside = torch.tensor(coverages).mean(0)
