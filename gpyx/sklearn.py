@@ -1,5 +1,6 @@
 """scikit-learn estimators over the ready-made models. A fitted one holds its model as `model_`."""
 
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -36,7 +37,6 @@ class _Estimator(BaseEstimator):
     """Its parameters are arguments of `_model`, apart from `options`, which holds any further ones."""
 
     _model: ClassVar[Callable[..., ReadyModel]]
-    _predict_options: ClassVar[dict[str, Any]] = {}
 
     def _read(self, X: Any, *, reset: bool) -> Table:
         """Convert as the models do, then check the shape and the names as scikit-learn does."""
@@ -55,11 +55,15 @@ class _Estimator(BaseEstimator):
         _, y = check_X_y(x.values, unmasked(y), ensure_all_finite=False, y_numeric=y_numeric, estimator=self)
         return x, y
 
-    def _fit(self, x: Table, y: np.ndarray, **fixed: Any) -> Self:
+    def _fit(self, x: Table, y: np.ndarray, weights: np.ndarray | None, **fixed: Any) -> Self:
         # Fitting changes a kernel in place, and an estimator's parameters must stay as they were given.
         arguments = deepcopy(self.get_params(deep=False))
         options = arguments.pop("options") or {}
-        model = type(self)._model(x, y, **arguments, **options, **fixed)
+        with warnings.catch_warnings():
+            if weights is not None:
+                y, fixed["sample_weight"] = np.where(weights == 0, np.nan, y), weights
+                warnings.filterwarnings("ignore", "Left out")
+            model = type(self)._model(x, y, **arguments, **options, **fixed)
         result = fit(model, progress=False)
         self.model_, self.log_marginal_likelihood_value_ = model, result.log_likelihood
         return self
@@ -72,15 +76,25 @@ class _Estimator(BaseEstimator):
         for start in range(0, len(x), ROWS_PER_PREDICTION):
             rows = slice(start, start + ROWS_PER_PREDICTION)
             given: dict[str, Any] = options | {name: values[rows] for name, values in per_row.items()}
-            prediction = self.model_.predict(x[rows], **self._predict_options, **given)
+            prediction = self.model_.predict(x[rows], **given)
             parts.append([getattr(prediction, field) for field in fields])
         return [torch.cat(column).numpy(force=True) for column in zip(*parts, strict=True)]
 
 
+def _weights(sample_weight: Any, num_rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weights = as_vector(sample_weight, "sample_weight", num_rows).numpy(force=True)
+    if not weights.any():
+        raise ValueError("Every sample_weight is zero, so there is no row to learn from.")
+    return weights
+
+
 class _Regressor(RegressorMixin, _Estimator):
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling."""
-        return self._fit(*self._training_data(X, y, y_numeric=True))
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to `X`, `(n, d)`, and `y`, `(n,)`. Neither needs scaling. Weights divide the noise."""
+        x, y = self._training_data(X, y, y_numeric=True)
+        return self._fit(x, y, _weights(sample_weight, len(y)))
 
     def predict(self, X: Any, return_std: bool = False, *, noise: Any = True, **per_row: Any) -> Any:
         """The means, `(t,)`, and with `return_std` the standard deviations too.
@@ -99,15 +113,18 @@ class _Regressor(RegressorMixin, _Estimator):
 
 
 class _Classifier(ClassifierMixin, _Estimator):
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit to `X`, `(n, d)`, and labels `y`, `(n,)`."""
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit to `X`, `(n, d)`, and labels `y`, `(n,)`. A row counts as often as its weight says."""
         x, y = self._training_data(X, y, y_numeric=False)
         check_classification_targets(y)
-        encoder = LabelEncoder().fit(y)
+        weights = _weights(sample_weight, len(y))
+        is_used = np.ones(len(y), dtype=bool) if weights is None else weights != 0
+        encoder, codes = LabelEncoder(), np.zeros(len(y))
+        codes[is_used] = encoder.fit_transform(y[is_used])
         count = len(encoder.classes_)
         if count < 2:
             raise ValueError(f"y holds one class, {encoder.classes_[0]}. Classification needs two or more.")
-        self._fit(x, encoder.transform(y), likelihood="bernoulli" if count == 2 else "categorical")
+        self._fit(x, codes, weights, likelihood="bernoulli" if count == 2 else "categorical")
         self.classes_ = encoder.classes_
         return self
 
@@ -124,7 +141,6 @@ class _Classifier(ClassifierMixin, _Estimator):
 
 class _Vecchia(_Estimator):
     _model = VecchiaGP
-    _predict_options: ClassVar[dict[str, Any]] = {"joint": False}
 
     def __init__(
         self,
@@ -133,6 +149,7 @@ class _Vecchia(_Estimator):
         num_neighbors: int = 30,
         basis: Any = "constant",
         covariates: Any = None,
+        groups: Any = None,
         ordering: str = "maximin",
         neighbors: str = "auto",
         rank: int | None = None,
@@ -141,7 +158,7 @@ class _Vecchia(_Estimator):
     ) -> None:
         self.kernel, self.num_neighbors, self.basis, self.rank = kernel, num_neighbors, basis, rank
         self.ordering, self.neighbors, self.variant, self.options = ordering, neighbors, variant, options
-        self.covariates = covariates
+        self.covariates, self.groups = covariates, groups
 
 
 class VecchiaRegressor(_Regressor, _Vecchia):
@@ -162,6 +179,7 @@ class _FIC(_Estimator):
         num_inducing: int = 500,
         basis: Any = "constant",
         covariates: Any = None,
+        groups: Any = None,
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
         approximation: str = "fic",
@@ -169,7 +187,7 @@ class _FIC(_Estimator):
     ) -> None:
         self.kernel, self.num_inducing, self.basis, self.active_set = kernel, num_inducing, basis, active_set
         self.learn_inducing_points, self.approximation = learn_inducing_points, approximation
-        self.covariates, self.options = covariates, options
+        self.covariates, self.groups, self.options = covariates, groups, options
 
 
 class FICRegressor(_Regressor, _FIC):

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gpytorch.kernels import RBFKernel, ScaleKernel
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -25,7 +25,14 @@ def frame(x):
     return pd.DataFrame(x, columns=["east", "north"])
 
 
-@parametrize_with_checks(REGRESSORS + CLASSIFIERS)
+def expected_failures(estimator):
+    reason = (
+        "a weight divides the noise variance" if is_regressor(estimator) else "fits end only near each other"
+    )
+    return {"check_sample_weight_equivalence_on_dense_data": reason}
+
+
+@parametrize_with_checks(REGRESSORS + CLASSIFIERS, expected_failed_checks=expected_failures)
 def test_the_contract_of_scikit_learn(estimator, check):
     check(estimator)
 

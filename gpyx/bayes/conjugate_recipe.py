@@ -45,7 +45,7 @@ def _cross_validate(optimizer: Optimizer) -> Tensor:
         model.set_train_data(x[~is_held], y[~is_held], strict=False)
         for row, column in product(*map(range, totals.shape)):
             _update(model, model.lengthscales[row], model.noise_ratios[column])
-            prediction = model.predict(x[is_held], joint=False)
+            prediction = model.predict(x[is_held])
             errors = y[is_held] - prediction.mean
             losses = normal_crps(errors, prediction.variance.sqrt()) if is_crps else errors.square()
             totals[row, column] += losses.sum()

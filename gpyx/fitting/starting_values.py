@@ -14,6 +14,8 @@ from gpyx.bridge.means import orthonormalizer
 from gpyx.fitting.terms import children_of, covariance_node, descend, is_trainable
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.coregionalization import CoregionalizationKernel
+from gpyx.kernels.lonlat import LonLatKernel
+from gpyx.kernels.nonstationary import NonstationaryKernel
 from gpyx.kernels.tree import Node, output_indices
 
 _FIRST_WIDTH = 0.5
@@ -179,6 +181,14 @@ def _start_node(root: Node, variance: Tensor, *, overwrite: bool) -> None:
         elif isinstance(kernel, AnisotropicKernel):
             spreads = column_spreads(x)
             start_parameter(kernel, "stretch", spreads[0] / spreads[1:], overwrite=overwrite)
+        elif isinstance(kernel, NonstationaryKernel):
+            if not len(kernel.widths):
+                kernel.initialize_from_data(x)
+        elif isinstance(kernel, LonLatKernel) and kernel.num_dims:
+            # The further columns reach the base kernel in units of this lengthscale, so it comes first.
+            on_sphere = Node(kernel.on_sphere, kernel.transform(x)[..., :3])
+            start_parameter(kernel.on_sphere, "lengthscale", width * _spread(on_sphere), overwrite=overwrite)
+            start_parameter(kernel, "range", column_spreads(x)[2:], overwrite=overwrite)
         elif is_trainable(kernel, "lengthscale") and not isinstance(kernel, kernels.PeriodicKernel):
             start_parameter(kernel, "lengthscale", width * _spread(node), overwrite=overwrite)
 

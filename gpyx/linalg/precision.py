@@ -62,6 +62,10 @@ class Precision:
         between = self._factor.T.times(whitened - self._low @ (self._low.mT @ whitened))
         return self._average.T.times(between) + self._weights.unsqueeze(-1) * (columns - means[self._sites])
 
+    def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """`columns' inv(C) columns` and log|C|."""
+        return columns.double().mT @ self.solve(columns.double()), self.logdet
+
     def diagonal(self) -> Tensor:
         """Of inv(C). Cost: O(u) for each entry of W."""
         factor, shares = self._factor, self._average.values
@@ -105,8 +109,8 @@ class WithEffects:
         with torch.no_grad():
             effects = self.weights(columns).mean
         rest = columns - self._design.times(effects)
-        gram = rest.mT @ self._inner.solve(rest) + effects.mT @ effects
-        return gram, self._inner.logdet + _Logdet.apply(self._gram, self._lower)
+        gram, logdet = self._inner.inv_gram_logdet(rest)
+        return gram + effects.mT @ effects, logdet + _Logdet.apply(self._gram, self._lower)
 
     def diagonal(self) -> Tensor:
         """Cost: a solve for each effect."""

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -117,12 +116,11 @@ class ReadyModel(PredictionMixin, ExactGP):
             x: `(t, d)`, in any form that the constructor takes. Gradients reach it if it requires them.
             noise: True for new observations, False for the latent function (on the scale of any link), or
                 for Gaussian data the noise variances of the new rows: a number or `(t,)`.
-            joint: If false, each row is predicted as if it were the only one, and samples are correlated
-                only through the trend. A Vecchia GP fills gaps better when it is true.
+            joint: Has no effect. The joint covariance is built only if samples or `covariance` ask for it.
             **per_row: For counts, `exposure`: a number or `(t,)`. A model fitted with exposures needs it.
                 For binomial data, `trials` likewise; with 1, the mean is the probability of a success.
         """
-        return self._distribution(x, partial(self._predict_latent, joint=joint), noise, per_row)
+        return self._distribution(x, self._predict_latent, noise, per_row)
 
     def prior(self, x: Any, *, noise: Any = False, **per_row: Any) -> Prediction:
         """What the model expects at `x` from its trend and its parameters alone. `sample` simulates from it.
@@ -161,19 +159,10 @@ class ReadyModel(PredictionMixin, ExactGP):
             parts.append(prior_covariance(labels, self.groups.variance))
         return self.mean_module(x), parts
 
-    def _predict_latent(self, x: Tensor, joint: bool) -> tuple[Tensor, list[Any]]:
+    def _predict_latent(self, x: Tensor) -> tuple[Tensor, list[Any]]:
         """The mean, and operators that sum to the covariance."""
         features = x if self.groups else select_active_dims(self.covar_module, x)
-        functions = self.observations.batch_shape
-        if joint and not functions:
-            means, covariance = self._trend_strategy().predict(features)
-        else:
-            # Each row is a set of its own, on an axis in front of any classes'.
-            means, covariance = self._trend_strategy().predict(
-                features.reshape(len(x), *[1] * len(functions), 1, -1)
-            )
-            variances = covariance.diagonal(dim1=-2, dim2=-1).squeeze(-1).movedim(0, -1)
-            means, covariance = means.squeeze(-2).movedim(0, -2), DiagLinearOperator(variances)
+        means, covariance = self._trend_strategy().predict(features)
         trend = Trend(self.mean_module, self.mean_module.columns(x))
         return self.mean_module(x) + means[..., 0], [covariance, trend.covariance(means[..., 1:])]
 

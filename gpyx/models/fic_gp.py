@@ -22,6 +22,7 @@ from gpyx.models.base import default_kernel
 from gpyx.models.own_kernel import OwnKernelModel
 from gpyx.models.varying_noise import with_varying_noise
 from gpyx.observations.linked import read_observations
+from gpyx.observations.weighted import weighted
 
 
 class FICGP(OwnKernelModel):
@@ -34,6 +35,7 @@ class FICGP(OwnKernelModel):
         basis: As for `BasisMean`.
         covariates: As for `VecchiaGP`.
         groups: Likewise.
+        sample_weight: Likewise.
         num_inducing: The most inducing points that a rule chooses.
         active_set: A rule of `select_active_set`, indices of rows of `x`, or points `(u, d)`. The model
             holds k-means points until `fit` applies a greedy rule. `"auto"` keeps those
@@ -66,6 +68,7 @@ class FICGP(OwnKernelModel):
         approximation: str = "fic",
         likelihood: str = "gaussian",
         noise: Any = None,
+        sample_weight: Any = None,
         exposure: Any = None,
         trials: Any = None,
         inference: str = "variational",
@@ -77,6 +80,7 @@ class FICGP(OwnKernelModel):
         data, observations = read_observations(
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
         )
+        observations = weighted(observations, data, sample_weight)
         d, dims = data.x.shape[-1], data.schema.active_dims()
         base_kernel = default_kernel(d, 2.5, dims) if kernel is None else with_scale(kernel)
         covar_module = FICKernel(base_kernel, data.x[:0], approximation=approximation, active_dims=dims)

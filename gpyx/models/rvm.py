@@ -143,7 +143,7 @@ class RVM(ReadyModel):
         return result
 
     def predict(self, x: Any, *, noise: Any = True, joint: bool = True, **per_row: Any) -> Prediction:
-        """As for `VecchiaGP`, from the relevance vectors alone, so `joint` has no effect.
+        """As for `VecchiaGP`, from the relevance vectors alone.
 
         A classifier gives the probabilities of its classes, whatever `noise` is.
         """
@@ -153,7 +153,7 @@ class RVM(ReadyModel):
         with torch.set_grad_enabled(x.requires_grad and torch.is_grad_enabled()):
             return posterior.predict(x, **per_row)
 
-    def _predict_latent(self, x: Tensor, joint: bool) -> tuple[Tensor, list[Any]]:
+    def _predict_latent(self, x: Tensor) -> tuple[Tensor, list[Any]]:
         means, covariance = self._posterior().predict(x)
         return self.mean_module.constant + means[:, 0], [covariance]
 
