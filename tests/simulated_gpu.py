@@ -107,7 +107,8 @@ class _Operations(TorchDispatchMode):
             GPU in places and name.endswith("_") and _place(_tensors(args)[0]) == HOST
         ):
             raise RuntimeError(f"{func} got tensors on both the GPU and the host.")
-        if GPU in places and name in _WAITING:
+        # CUDA's `equal` knows without looking that a tensor equals itself.
+        if GPU in places and name in _WAITING and not (name == "equal" and args[0] is args[1]):
             self.events.append(name)
         is_host = HOST in places or (operands and not places)
         return _label(func(*args, **(kwargs or {})), GPU if GPU in places else HOST if is_host else None)

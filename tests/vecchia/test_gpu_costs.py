@@ -40,7 +40,7 @@ def second_step(n, kernel, has_triton):
         on_host.setattr(choice, "runs_triton", lambda device: False)
         value = log_likelihood(model)
         expected = value, gradients(value, model)
-    with Costs() as costs, simulated_gpu(has_triton) as waits, gpytorch.settings.debug(False):
+    with Costs() as costs, simulated_gpu(has_triton) as waits:
         with torch.no_grad():
             kernel.refresh_plan()
             log_likelihood(model.to(GPU))
