@@ -14,6 +14,7 @@ ROWS, RANK = 1100, 40
 KERNELS = {
     "fic": lambda base, z: gpyx.FICKernel(ScaleKernel(base), z, learn_inducing_points=True),
     "variational": lambda base, z: gpyx.FICKernel(ScaleKernel(base), z, approximation="variational"),
+    "knots": lambda base, z: gpyx.VecchiaKernel(ScaleKernel(base), 5, neighbors="nearest", rank=RANK),
     "rvm": lambda base, z: gpyx.RVMKernel(base, z),
 }
 

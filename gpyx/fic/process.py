@@ -16,8 +16,8 @@ from torch import Tensor
 from gpyx.fic.statistics import DOUBLE, SINGLE, Products, row_statistics
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import cross_covariance, cross_kernel, row_chunks
-from gpyx.linalg.low_rank import TINY, Sums, jittered_cholesky
-from gpyx.linalg.single import MAX_ERROR, ROUNDING, prefers_single
+from gpyx.linalg.low_rank import TINY, Sums, jittered_cholesky, trying_single
+from gpyx.linalg.single import prefers_single, whitens_in_single
 from gpyx.linalg.triangular import lower_inverse, lower_product
 from gpyx.parallel.ranks import Ranks
 
@@ -93,22 +93,17 @@ class Prior:
         self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None
     ) -> tuple[Tensor, Tensor]:
         """`columns' inv(C) columns` and `log|C|`, which includes any variational trace term."""
-        # Ranks may have different cards, but must take the same steps.
-        is_single = ranks is None and prefers_single(noise) and self._whitens_in_single(noise)
-        sums = self.statistics(x, noise, columns, ranks, SINGLE if is_single else DOUBLE)
-        weights = sums.weights()
-        if is_single and not weights.tolerate_single(x.shape[-2]):
-            sums = self.statistics(x, noise, columns)
-            weights = sums.weights()
-        gram, logdet = sums.inv_gram_logdet(weights)
-        return gram, logdet + x.shape[-2] * self.scale.log()
 
-    @torch.no_grad()
-    def _whitens_in_single(self, noise: Tensor) -> bool:
-        """inv(L) magnifies the rounding of k(Z, x). That shows in w, which counts beside the noise."""
-        magnification = torch.linalg.matrix_norm(self.whitener).unsqueeze(-1) * self._variance.sqrt()
-        signal_to_noise = self._variance * self.scale.unsqueeze(-1) / noise
-        return bool((ROUNDING * magnification * (1 + signal_to_noise) < MAX_ERROR).all())
+        def add_up(is_single: bool) -> Sums:
+            return self.statistics(x, noise, columns, ranks, SINGLE if is_single else DOUBLE)
+
+        # Ranks may have different cards, but must take the same steps.
+        is_single = ranks is None and prefers_single(noise)
+        is_single = is_single and whitens_in_single(
+            self.whitener, self._variance, noise / self.scale.unsqueeze(-1)
+        )
+        gram, logdet = trying_single(add_up, is_single, x.shape[-2])
+        return gram, logdet + x.shape[-2] * self.scale.log()
 
     def cross(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """k(Z, x), `(*batch, u, t)`, and k(x, x), `(*batch, t)`, without the scale."""

@@ -8,6 +8,7 @@ V is `(*batch, n, u)`, where u may be zero, and batch shapes broadcast. The weig
 condition number, so give everything in float64.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -134,6 +135,15 @@ class Sums(NamedTuple):
         """y' inv(C) y and log|S| + log|M| by Woodbury's formula. By default the latter is log|C|."""
         weights = weights or self.weights()
         return self.targets - weights.explained.mT @ weights.explained, self.logdet + weights.logdet
+
+
+def trying_single(add_up: Callable[[bool], Sums], is_single: bool, num_rows: int) -> tuple[Tensor, Tensor]:
+    """`add_up(is_single).inv_gram_logdet()`, done again in float64 if float32 products prove too coarse."""
+    sums = add_up(is_single)
+    weights = sums.weights()
+    if is_single and not weights.tolerate_single(num_rows):
+        return add_up(False).inv_gram_logdet()
+    return sums.inv_gram_logdet(weights)
 
 
 class LowRankPlus:

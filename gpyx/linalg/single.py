@@ -4,9 +4,13 @@ Operands and results stay float64. Callers estimate what the rounding does to th
 products where that is too much.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from gpyx.guards.adjoints import Adjoint, Plain
 
 ROUNDING = torch.finfo(torch.float32).eps
 
@@ -29,8 +33,39 @@ def prefers_single(like: Tensor) -> bool:
     )
 
 
+@torch.no_grad()
+def whitens_in_single(whitener: Tensor, variance: Tensor, noise: Tensor) -> bool:
+    """For inv(L), where L L' = k(Z, Z), and the kernel's variance, `(*batch, 1)`, beside each row's noise.
+
+    inv(L) magnifies the rounding of k(Z, x). That shows in what the features leave of a row's variance.
+    """
+    magnification = torch.linalg.matrix_norm(whitener).unsqueeze(-1) * variance.sqrt()
+    return bool((ROUNDING * magnification * (1 + variance / noise) < MAX_ERROR).all())
+
+
 def single_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. A sum over many rows is cut into runs, which are added in float64."""
+    """`left @ right`, and so its gradient. A sum over many rows is cut into runs, which add up in float64."""
+    return _Product.apply(left, right)
+
+
+class _Product(Adjoint):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.save_for_backward(left, right)
+        return _multiply(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor, Tensor]:
+        left, right = ctx.saved_tensors
+        by_left, by_right = _multiply(by_product, right.mT), _multiply(left.mT, by_product)
+        return by_left.sum_to_size(left.shape), by_right.sum_to_size(right.shape)
+
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        return lambda left, right: (left @ right,), ctx.saved_tensors
+
+
+def _multiply(left: Tensor, right: Tensor) -> Tensor:
     left, right, length = left.float(), right.float(), left.shape[-1]
     run = max(_RUN, min(left.shape[-2], right.shape[-1]))
     with torch.autocast("cuda", enabled=False):

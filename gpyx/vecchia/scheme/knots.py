@@ -1,6 +1,7 @@
 """The global part of the process: what its values at a few rows explain (Gyger, Furrer and Sigrist 2025)."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from heapq import merge
 from itertools import islice
 
@@ -11,6 +12,7 @@ from torch.nn.functional import pad
 
 from gpyx.kernels.cross import term_covariance
 from gpyx.linalg.low_rank import jittered_cholesky
+from gpyx.linalg.single import single_product, whitens_in_single
 from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.covariance import MemberKernel
@@ -51,6 +53,12 @@ class Knots:
             return None
         parts, points = codes // len(problem.x), problem.x[codes % len(problem.x)]
         return cls(problem.kernel, {part: points[parts == part] for part in parts.unique().tolist()})
+
+    def in_single(self, noise: Tensor) -> Knots | None:
+        """These knots with float32 products, unless the rounding would show beside the rows' `noise`."""
+        single = copy(self)
+        single.product = single_product
+        return single if whitens_in_single(self.whitener, self.variance, noise) else None
 
     def features(self, x: Tensor) -> Tensor:
         """V at `(n, d)`: `(n, u)`, in float64. Cost: O(n u^2)."""

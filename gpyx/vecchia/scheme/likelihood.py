@@ -3,11 +3,13 @@
 from functools import reduce
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.adjoints import Adjoint
-from gpyx.linalg.low_rank import Sums
+from gpyx.linalg.low_rank import Sums, trying_single
+from gpyx.linalg.single import prefers_single
 from gpyx.parallel.ranks import Ranks
 from gpyx.vecchia.factor.batch import Batch, Problem
 from gpyx.vecchia.factor.conditionals import rescaled
@@ -41,9 +43,23 @@ def _of_member(problem: Problem, scheme: Scheme, ranks: Ranks | None, copies: Te
         return sums(own, scheme.plan, Knots.at(own, scheme.knots), means)
 
     inputs = (*merged.problem[1:], merged.means(columns))
-    total = add_up(*inputs) if ranks is None else Sums(*ranks.sum(add_up, inputs, problem.kernel.kernel))
-    (gram, logdet), (more_gram, more_logdet) = total.inv_gram_logdet(), merged.scatter(columns)
+    if ranks is None:
+        gram, logdet = _in_one_process(merged.problem, scheme, inputs[-1])
+    else:
+        gram, logdet = Sums(*ranks.sum(add_up, inputs, problem.kernel.kernel)).inv_gram_logdet()
+    more_gram, more_logdet = merged.scatter(columns)
     return [gram + more_gram, (logdet + more_logdet).expand(len(copies), 1, 1)]
+
+
+def _in_one_process(problem: Problem, scheme: Scheme, copies: Tensor) -> tuple[Tensor, Tensor]:
+    knots, single = Knots.at(problem, scheme.knots), None
+    if knots is not None and prefers_single(problem.x):
+        single = knots.in_single(problem.noise / problem.scale)
+
+    def add_up(is_single: bool) -> Sums:
+        return sums(problem, scheme.plan, single if is_single else knots, copies)
+
+    return trying_single(add_up, single is not None, len(problem.x))
 
 
 def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> Sums:
@@ -56,7 +72,8 @@ def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> 
     def over(part: Shard) -> Sums:
         factor, features = whitened_features(problem.take(part.rows), part, knots)
         targets, logdet = whiten_copies(factor, copies.index_select(1, part.rows))
-        return Sums(_Gram.apply(features), (targets.mT @ features).mT, targets.mT @ targets, logdet[0, 0, 0])
+        gram = _Gram.apply(torch.matmul if knots is None else knots.product, features)
+        return Sums(gram, (targets.mT @ features).mT, targets.mT @ targets, logdet[0, 0, 0])
 
     if (size := len(plan.pattern.lengths) * rank) <= MAX_KEPT_FEATURES:
         return over(plan)
@@ -83,10 +100,11 @@ class _Gram(Adjoint):
     """`matrix.T @ matrix`, whose gradient takes one large product where autograd's takes two."""
 
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+    def forward(ctx: Any, product: Any, matrix: Tensor) -> Tensor:
+        ctx.product = product
         ctx.save_for_backward(matrix)
-        return matrix.mT @ matrix
+        return product(matrix.mT, matrix)
 
     @staticmethod
-    def backward(ctx: Any, by_gram: Tensor) -> Tensor:
-        return ctx.saved_tensors[0] @ (by_gram + by_gram.mT)
+    def backward(ctx: Any, by_gram: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.product(ctx.saved_tensors[0], by_gram + by_gram.mT)
