@@ -158,8 +158,13 @@ class Landscape:
 
     @torch.no_grad()
     def silencings(self) -> list[Move]:
-        """For each term that is mere noise: a start at which the noise has its variance."""
-        return [partial(self._reviver(term), 0.0, None) for term in self.terms if self._is_noise(term)]
+        """For each term that may only be fitting the noise: a start at the longest scale."""
+        suspects = (term for term in self.terms if self._is_noise(term) or self._is_weak_and_short(term))
+        return [partial(self._reviver(term), 0.0, None) for term in suspects]
+
+    def _is_weak_and_short(self, term: Term) -> bool:
+        is_short = (part.lengthscale < self._distances[part].lengthscale(1.0) for part, _ in term.ranges)
+        return _variance(term) < self._noise_variance() and any(each.all() for each in is_short)
 
     def _is_noise(self, term: Term) -> bool:
         return any(self._distances[kernel].is_unresolved(kernel.lengthscale) for kernel, _ in term.ranges)
