@@ -27,9 +27,9 @@ MINIBATCH_STEPS = 30
 CHOICE_ROWS = 5000
 """Those on which a default kernel is chosen. The first subset is too small to show a second scale."""
 
-EXACT_ENOUGH = 10.0
-"""In nats. Steps with knots or selection are dear, so a likelihood that is further than this from the exact
-GP's is maximised with proportionally less care."""
+MAX_SLACK = 100.0
+"""Steps with knots or selection are dear, and their likelihood is still some nats from the exact GP's. So
+the tolerance is multiplied by those nats, up to this many."""
 
 NUM_PATCHES = 32
 SCATTERED_SHARE = 0.2
@@ -100,7 +100,7 @@ def _finish(optimizer: Optimizer, kernel: VecchiaKernel, objective: Objective | 
     if is_measurable and kernel.plans.rule.is_adaptive:
         optimizer.probe(objective)
         if not all(scheme.is_plain for scheme in kernel.plans.latest):
-            tolerance *= max(1.0, optimizer.num_rows * approximation_error(model) / EXACT_ENOUGH)
+            tolerance *= min(max(optimizer.num_rows * approximation_error(model), 1.0), MAX_SLACK)
     result = optimizer.result(climb_to_end(optimizer, objective, tolerance=tolerance))
     return replace(result, approximation_error=approximation_error(model)) if is_measurable else result
 
