@@ -25,7 +25,7 @@ def normal(mean, variance):
 
 
 def beside_gpboost(simulate, ours, theirs, observed, trials=None):
-    """Fit both to `simulate(x, f, generator)`. `observed` makes a prediction from GPBoost's model and rows."""
+    """Fit both to `simulate(x, f, generator)`. `observed(model, rows)` is GPBoost's prediction."""
     x, f, generator = random_field(N + TEST_ROWS)
     (x, new_x), (y, new_y) = np.split(x, [N]), np.split(simulate(x, f, generator).astype(float), [N])
     per_row = {} if trials is None else {"trials": trials}

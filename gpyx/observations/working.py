@@ -135,7 +135,7 @@ def working_model(problem: Problem, moments: Tensor) -> Working:
     elif is_variational:
         # A wider distribution changes the gradient too. Unless the mean makes way at once, both swing.
         with torch.no_grad():
-            wider = family.expected(y, centre, sd * (1 + _NUDGE)).gradient
+            wider = counts * family.expected(y, centre, sd * (1 + _NUDGE)).gradient
             shift = (wider - gradient) / (_NUDGE * sd * weights)
         limit = MAX_MOVE * unit * family.strides(sd.detach().abs())[1]
         fitted = fitted + shift.nan_to_num(0.0) * (next_sd - sd).clamp(-limit, limit)

@@ -233,3 +233,11 @@ def test_a_checkpoint_restores_its_method(inference):
 def test_mismatched_arguments_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         gpyx.FICGP([0, 1, 2], [0, 1, 2], **options)
+
+
+def test_weights_act_as_repeats_under_a_wide_posterior():
+    (x, y), repeats = wave(30, noise=0.3), torch.arange(30) % 3
+    weighted = gpyx.VecchiaGP(x, y > 0, matern(), likelihood="bernoulli", sample_weight=repeats)
+    rows = torch.arange(30).repeat_interleave(repeats)
+    repeated = gpyx.VecchiaGP(x[rows], y[rows] > 0, matern(), likelihood="bernoulli")
+    assert_near(weighted.predict(x).mean, repeated.predict(x).mean, 1e-3)
