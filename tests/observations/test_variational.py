@@ -236,7 +236,7 @@ def test_mismatched_arguments_are_refused(options, message):
 
 
 def test_weights_act_as_repeats_under_a_wide_posterior():
-    (x, y), repeats = wave(30, noise=0.3), torch.arange(30) % 3
+    (x, y), repeats = wave(30, noise=0.3), 1 + torch.arange(30) % 3
     weighted = gpyx.VecchiaGP(x, y > 0, matern(), likelihood="bernoulli", sample_weight=repeats)
     rows = torch.arange(30).repeat_interleave(repeats)
     repeated = gpyx.VecchiaGP(x[rows], y[rows] > 0, matern(), likelihood="bernoulli")
