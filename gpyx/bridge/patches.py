@@ -50,7 +50,10 @@ def _call(stock: Callable[..., Any], kernel: Kernel, *args: Any, **kwargs: Any) 
         lazy = stock(kernel, *args, **kwargs)
         if isinstance(lazy, Tensor):
             return lazy
-        return _placeholder(kernel, lazy.x1, lazy.x2, **lazy.params).with_handle(is_readable=is_readable)
+        deferred = _placeholder(
+            kernel, lazy.x1, lazy.x2, last_dim_is_batch=lazy.last_dim_is_batch, **lazy.params
+        )
+        return deferred.with_handle(is_readable=is_readable)
 
 
 def _keeps_approximation(kernel: Kernel) -> bool:
@@ -67,8 +70,19 @@ def _placeholder(kernel: Kernel, x1: Tensor, x2: Tensor, **params: Any) -> Defer
         return _placeholder(kernel.base_kernel, x1, x2, **params).mul(kernel.outputscale[..., None, None])
     if isinstance(kernel, ProductKernel):
         parts = sorted(kernel.kernels, key=lambda part: isinstance(part, IndexKernel))
+        _require_one_selection(parts[0])
         return reduce(DeferredLinearOperator.mul, (part(x1, x2, **params) for part in parts))
     return kernel.forward(x1, x2, **params)
+
+
+def _require_one_selection(kernel: Kernel) -> None:
+    """BoTorch's `MultiTaskGP` sets the `active_dims` of a kernel that shows none, unaware of the base's."""
+    wrapper = next(part for part in kernel.modules() if isinstance(part, ApproximationKernel))
+    if kernel.active_dims is not None and wrapper.base_kernel.active_dims is not None:
+        name = type(wrapper).__name__
+        raise ValueError(
+            f"In a product with an IndexKernel, give active_dims to {name} and not to its base kernel."
+        )
 
 
 def _mul(stock: Callable[..., Any], operator: LinearOperator, other: Any) -> LinearOperator:

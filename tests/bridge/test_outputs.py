@@ -154,6 +154,26 @@ def test_several_outputs_need_no_dense_matrix(kind, name):
     assert largest.elements < 1000**2 / 2
 
 
+@each_wrapper
+def test_a_model_with_correlated_noise_can_be_cast_after_predicting(wrap):
+    model = Multitask(wrap(BASES["multitask"]()), rank=1).eval()
+    expected = model(NEW_X).mean
+    assert_near(model.float()(NEW_X.float()).mean, expected, 1e-4)
+
+
+def test_two_selections_of_columns_in_a_product_are_refused():
+    wrapper = gpyx.VecchiaKernel(MaternKernel(active_dims=[1]))
+    wrapper.active_dims = torch.tensor([1, 2])
+    with pytest.raises(ValueError, match="give active_dims to VecchiaKernel"):
+        (wrapper * IndexKernel(Q, active_dims=[0]))(torch.zeros(4, 3))
+
+
+def test_minibatches_refuse_several_outputs_a_row():
+    model = Multitask(gpyx.VecchiaKernel(BASES["multitask"]()))
+    with pytest.raises(ValueError, match="one output a row"):
+        gpyx.MinibatchMarginalLogLikelihood(model.likelihood, model)([0, 1])
+
+
 def test_the_rvm_refuses_several_outputs():
     with pytest.raises(ValueError, match="one model for each"):
         log_likelihood(Multitask(gpyx.RVMKernel(BASES["multitask"](), X)))
