@@ -92,6 +92,11 @@ class PredictionStrategy:
         self._with_trend: PredictionStrategy | None = None
 
     @property
+    def kernel(self) -> Any:
+        """That of `training_data`. With correlated noise it is not the prior's, as the rows mix outputs."""
+        return self._kernel
+
+    @property
     def training_data(self) -> tuple[Tensor, ...]:
         """The arguments of the kernel's `condition`."""
         return self._observed(*self._data)

@@ -23,4 +23,4 @@ def approximation_error(model: ExactGP) -> float:
         if not hasattr(kernel, "approximation_error"):
             raise TypeError("approximation_error needs a model whose kernel is a VecchiaKernel.")
         strategy = kernel.prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
-        return kernel.approximation_error(*strategy.training_data[:3])
+        return strategy.kernel.approximation_error(*strategy.training_data[:3])

@@ -161,6 +161,15 @@ def test_a_model_with_correlated_noise_can_be_cast_after_predicting(wrap):
     assert_near(model.float()(NEW_X.float()).mean, expected, 1e-4)
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_approximation_error_of_several_outputs(rank):
+    few, many = (
+        Multitask(gpyx.VecchiaKernel(BASES["multitask"](), m, neighbors="nearest"), rank=rank)
+        for m in (1, 20)
+    )
+    assert gpyx.approximation_error(many) < gpyx.approximation_error(few) / 10
+
+
 def test_two_selections_of_columns_in_a_product_are_refused():
     wrapper = gpyx.VecchiaKernel(MaternKernel(active_dims=[1]))
     wrapper.active_dims = torch.tensor([1, 2])
@@ -241,3 +250,13 @@ def test_fit_takes_a_model_list(wrap):
     together.models[1].likelihood = together.models[0].likelihood
     with pytest.raises(ValueError, match="share parameters"):
         gpyx.fit(together)
+
+
+@each_wrapper
+def test_fit_takes_masked_targets(wrap):
+    x, y = wave(40)
+    is_seen = torch.arange(40) % 5 > 0
+    dropped = gpyx.fit(StockGP(x[is_seen], y[is_seen], ScaleKernel(wrap(MaternKernel()))))
+    with settings.observation_nan_policy("mask"):
+        masked = gpyx.fit(StockGP(x, y.where(is_seen, torch.nan), ScaleKernel(wrap(MaternKernel()))))
+    assert masked.log_likelihood == pytest.approx(dropped.log_likelihood, abs=0.1)
