@@ -21,8 +21,7 @@ LARGE_ERROR = 0.05
 MAX_EXACT_ROWS = 512
 """Up to here the exact GP costs no more than finding out how good an approximation is."""
 
-RANKS, PREDICTION_RANKS = (0, 32, 64, 128, 256, 512), (0, 32, 64, 128, 256, 512, 1024)
-"""Predictions pay for their knots once, and training at every step."""
+RANKS = (0, 32, 64, 128, 256, 512)
 
 ROWS_PER_KNOT, MAX_KNOT_WORK = 4, 2**36
 """The budget for u knots: at most n / 4, and n u^2 at most this, which is 256 for a million rows."""
@@ -95,7 +94,9 @@ def prediction_remedy(
     )
     tables = [search.around(rows, torch.full_like(rows, n), k, room_beside(k)) for k in counts]
     noise, tried = float(problem.noise.median() / problem.scale), {}
-    for more in [rank, *(each for each in _ranks(n, PREDICTION_RANKS) if each > rank and may_add_knots)]:
+    # They are paid for once and not at every step, so the budget goes one doubling further.
+    ranks = [*_ranks(n), 2 * _ranks(n)[-1]] if may_add_knots else []
+    for more in [rank, *(each for each in ranks if each > rank and n * each**2 <= MAX_KNOT_WORK)]:
         trial = knots.first(more)
         variances = conditional_variances(problem, Knots.at(problem, trial), rows, tables, is_latent=True)
         # The knots' own uncertainty is about what their share of the rows leaves of the noise.
@@ -124,8 +125,8 @@ def room_beside(count: int) -> int:
     return max(MAX_COMPILED_WIDTH - 1 - count, count // 6)
 
 
-def _ranks(n: int, ranks: tuple[int, ...] = RANKS) -> list[int]:
-    return [rank for rank in ranks if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
+def _ranks(n: int) -> list[int]:
+    return [rank for rank in RANKS if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
 
 
 def _cheapest[Choice](errors: dict[Choice, float], tolerance: float = TOLERANCE) -> Choice:
