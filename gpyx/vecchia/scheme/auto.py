@@ -104,10 +104,10 @@ def prediction_remedy(
         beyond = max(losses[-2:][0] - losses[-1], 0.0)
         for k, loss in zip(counts if may_add_neighbors else counts[:1], losses, strict=False):
             tried[k, more] = max(loss - losses[-1], 0.0) + beyond
-        if tried[count, more] <= 2 * TOLERANCE or len(trial) < more:
+        if tried[count, more] <= TOLERANCE or len(trial) < more:
             break
     # Knots are paid for once, and neighbours for every new row.
-    count, rank = _cheapest(dict(sorted(tried.items())), 2 * TOLERANCE)
+    count, rank = _cheapest(dict(sorted(tried.items())))
     return rank, count
 
 
@@ -129,8 +129,8 @@ def _ranks(n: int) -> list[int]:
     return [rank for rank in RANKS if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
 
 
-def _cheapest[Choice](errors: dict[Choice, float], tolerance: float = TOLERANCE) -> Choice:
+def _cheapest[Choice](errors: dict[Choice, float]) -> Choice:
     """Of choices that are listed from the cheapest on."""
     least = min(errors.values())
-    bar = tolerance if least <= tolerance else WORTHWHILE * least
+    bar = TOLERANCE if least <= TOLERANCE else WORTHWHILE * least
     return next(choice for choice, error in errors.items() if error <= bar)
