@@ -42,7 +42,12 @@ def _chunks(blocks: Blocks, terms: Terms) -> Iterator[tuple[Blocks, Tensor]]:
 def _covariances(terms: Terms, listed: Tensor) -> Tensor:
     parts = terms.coordinates[listed].split(terms.widths, -1)
     first, *others = (
-        variance * evaluate_profile(profile, (local.unsqueeze(1) - local.unsqueeze(2)).square().sum(-1))[0]
+        variance * evaluate_profile(profile, _squared_distances(local))[0]
         for profile, variance, local in zip(terms.profiles, terms.variances, parts, strict=True)
     )
     return sum(others, first)
+
+
+def _squared_distances(local: Tensor) -> Tensor:
+    # The norm reads the differences once, where squaring them would make a second array of their size.
+    return torch.linalg.vector_norm(local.unsqueeze(1) - local.unsqueeze(2), dim=-1).square()
