@@ -141,3 +141,9 @@ def test_the_profiled_scale_is_the_best_one(kind, restricted):
     for factor in 1.01, 1.01**-2:
         scale.multiply(factor)
         assert plain.log_posterior().item() < value
+
+
+def test_an_rvm_finds_cycles_far_shorter_than_the_spread():
+    hours = torch.arange(0.0, 2160.0, 3.0).double()
+    signal = 15 + 5 * (2 * pi * hours / 24).sin()
+    assert error(fitted(gpyx.RVM(hours, signal + torch.randn(720))), hours, signal) < 0.9

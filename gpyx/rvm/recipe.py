@@ -18,7 +18,9 @@ from torch import Tensor
 from gpyx.fitting.lbfgs import Curvature
 from gpyx.fitting.optimizer import FitResult, Optimizer, is_selection
 from gpyx.fitting.parameters import ParameterVector, frozen
-from gpyx.fitting.starting_values import start_kernel, start_parameter
+from gpyx.fitting.starting_values import Distances, start_kernel, start_parameter
+from gpyx.fitting.terms import descend, has_range
+from gpyx.kernels.tree import Node
 from gpyx.rvm.kernel import shuffled
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.search.evidence import ActiveSet
@@ -43,7 +45,7 @@ CLEAR_GAIN = 3.0
 VECTOR_PRICE = 1.0
 """In nats. A column for every row gains about 0.6 nats each, so this rules that out."""
 STARTING_WIDTHS = (2.0, 1.0, 0.3, 0.1, 0.03)
-"""As multiples of the starting lengthscales, the widest first."""
+"""As multiples of the starting lengthscales, the widest first. Closely spaced rows get narrower ones too."""
 WIDER, NARROWER = 1.5, 0.7
 """Factors on the lengthscales."""
 SMALL = 600
@@ -211,7 +213,7 @@ class Recipe:
         given = vector.get()
         start_kernel(base, self._observations.x, data.x.new_ones(()), overwrite=True)
         fresh = vector.get()
-        starts = [*(widened(fresh, factor) for factor in STARTING_WIDTHS), given]
+        starts = [*(widened(fresh, factor) for factor in _starting_widths(base, data.x)), given]
         values = [self._value_at(evidence, position) for position in starts]
         start = starts[int(np.argmax(values))]
         vector.set(start)
@@ -287,6 +289,16 @@ class Recipe:
                 max_steps=max_steps,
             )
         return num_rows * value
+
+
+@torch.no_grad()
+def _starting_widths(kernel: Kernel, x: Tensor) -> list[float]:
+    """Down to less than two spacings of the rows, each a third of the last."""
+    nodes = filter(has_range, descend(Node.called_on(kernel, x)))
+    widths, ratio = list(STARTING_WIDTHS), max((Distances.of(node).ratio for node in nodes), default=1.0)
+    while widths[-1] * ratio > 1 and len(widths) < 2 * len(STARTING_WIDTHS):
+        widths.append(widths[-1] / 3)
+    return widths
 
 
 def _with_resolvable_noise(data: Observations) -> Observations:
