@@ -13,7 +13,18 @@ from sklearn.metrics import log_loss
 import gpyx
 from benchmarks.harness import main, timed
 
-NAMES = ["mcycle", "concrete", "elevators", "kin40k", "jason3", "heaton_satellite", "ripley", "pima"]
+NAMES = [
+    "mcycle",
+    "concrete",
+    "elevators",
+    "pol",
+    "kin40k",
+    "protein",
+    "jason3",
+    "heaton_satellite",
+    "ripley",
+    "pima",
+]
 
 
 def load(folder: Path, name: str):
