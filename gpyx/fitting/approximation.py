@@ -1,5 +1,7 @@
 """`approximation_error`: how far a model is from the exact GP with the same parameters."""
 
+from typing import Any
+
 import torch
 from gpytorch.models import ExactGP
 
@@ -19,7 +21,7 @@ def approximation_error(model: ExactGP) -> float:
     inputs = model.train_inputs
     with unsharded():
         prior = model.forward(*inputs)
-        kernel = getattr(prior.lazy_covariance_matrix.evaluate_kernel(), "kernel", None)
+        kernel: Any = getattr(prior.lazy_covariance_matrix.evaluate_kernel(), "kernel", None)
         if not hasattr(kernel, "approximation_error"):
             raise TypeError("approximation_error needs a model whose kernel is a VecchiaKernel.")
         strategy = kernel.prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
