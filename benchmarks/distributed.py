@@ -18,7 +18,9 @@ from benchmarks.harness import StockGP, main, timed, wave
 
 def vecchia(n=400_000):
     """Loss and backward: n = 400,000, d = 2, 30 neighbours. The first step also builds the plan."""
-    return StockGP(*wave(n, 2), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 30)).step
+    return StockGP(
+        *wave(n, 2), gpyx.VecchiaKernel(ScaleKernel(MaternKernel(1.5)), 30, neighbors="nearest")
+    ).step
 
 
 def fic(n=100_000):

@@ -101,12 +101,7 @@ def knots_kin40k(folder):
     kernel = ScaleKernel(MaternKernel(1.5, ard_num_dims=8).initialize(lengthscale=3.0))
     ours = median_time(stock(x, y, kernel, rank=KNOTS).step)
     model = peer(x, cov_function="matern_ard", gp_approx="vif", num_ind_points=KNOTS)
-    compare("kin40k", ours, timed(lambda: model.neg_log_likelihood(np.array([0.09, 1.0, *[3.0] * 8]), y))[0])
-    compare(
-        "kin40k, again",
-        ours,
-        timed(lambda: model.neg_log_likelihood(np.array([0.09, 1.0, *[3.0] * 8]), y))[0],
-    )
+    compare("kin40k", ours, peer_likelihood_time(model, y, (0.09, 1.0, *[3.0] * 8)))
 
 
 def _step_time(n):

@@ -24,9 +24,9 @@ def matern(nu=1.5, **options):
     return kernel
 
 
-def stock(x, y, kernel, m=30, dtype=torch.float64, **options):
+def stock(x, y, kernel, m=30, dtype=torch.float64, neighbors="nearest", **options):
     x, y = (torch.as_tensor(part, dtype=dtype) for part in (x, y))
-    return StockGP(x, y, gpyx.VecchiaKernel(kernel, m, **options))
+    return StockGP(x, y, gpyx.VecchiaKernel(kernel, m, neighbors=neighbors, **options))
 
 
 def peer(x, nu=1.5, m=30, **options):
@@ -51,6 +51,8 @@ def likelihood():
         compare(
             f"Matern {nu}", median_time(stock(x, y, matern(nu)).step), peer_likelihood_time(peer(x, nu), y)
         )
+        default = stock(x, y, matern(nu), neighbors="auto")
+        print(f"  By default: {median_time(default.step):.3f} s, {default.covar_module.extra_repr()}")
 
 
 def setup():
@@ -68,8 +70,8 @@ def workflow():
     """Set-up, fit and 50,000 predictions with variances: isotropic Matern 3/2, constant mean."""
     (x, y), (new_x, new_y) = field(N), field(N // 2, seed=1)
 
-    def ours(x, y):
-        model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)))
+    def ours(x, y, neighbors="nearest"):
+        model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)), neighbors=neighbors)
         gpyx.fit(model)
         prediction = model.predict(new_x)
         return model, prediction.mean, prediction.variance
@@ -87,6 +89,8 @@ def workflow():
     )
     compare("Workflow", our_time, their_time)
     print(f"gpyx: {scores(new_y, *our_prediction)}\nGPBoost: {scores(new_y, *their_prediction)}")
+    seconds, (_, *by_default) = timed(lambda: ours(x, y, "auto"))
+    print(f"By default: {seconds:.1f} s, {scores(new_y, *by_default)}")
     # The orderings differ, so each optimum is judged under both packages' likelihoods.
     kernel, mll = model.covar_module.base_kernel, gpyx.ProfiledMarginalLogLikelihood(model.likelihood, model)
     our_optimum = [

@@ -24,7 +24,7 @@ def random_field(n, seed=0):
 
 
 def fitted(x, y, **options):
-    model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)), **options)
+    model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)), neighbors="nearest", **options)
     gpyx.fit(model)
     return model
 
