@@ -255,7 +255,7 @@ class ReadyModel(PredictionMixin, ExactGP):
             *self.observations.per_row().values(),
             *self.parameters(),
             *self.buffers(),
-            self.covar_module.extra_repr(),
+            self.prior_kernel.options(),
         ]
 
     def _clear_cache(self) -> None:
