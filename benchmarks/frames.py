@@ -1,5 +1,7 @@
 """Covariates, groups and leave-one-out: `python -m benchmarks.frames [sections] [--data FOLDER]`."""
 
+import multiprocessing
+
 import numpy as np
 import pandas as pd
 import torch
@@ -11,6 +13,7 @@ from benchmarks.vecchia import compare, peer
 from benchmarks.vecchia_family import fitted, random_field
 
 GROUPED_ROWS, LEFT_OUT_ROWS, HOUSES = 50_000, 100_000, 25_357
+PEER_SECONDS = 300
 COVARIATES = ["age", "TLA", "lotsize", "rooms", "wall", "garage"]
 REGIONS = {
     "tropics": (20, 380, -15, 15),
@@ -35,13 +38,22 @@ def groups():
     report(
         f"gpyx, {ours:.1f} s, variance {model.groups.variance.item():.3f}", model.predict(table[n:]), y[n:]
     )
-    theirs, other = timed(
-        lambda: peer(x[:n], group_data=labels[:n], gp_approx="vecchia_latent").fit(y[:n], X=np.ones((n, 1)))
-    )
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            theirs, mean, variance = pool.apply_async(_peer_with_groups, (table, y, n)).get(PEER_SECONDS)
+        except multiprocessing.TimeoutError:
+            print(f"GPBoost gave no answer in {PEER_SECONDS} s, over {PEER_SECONDS / ours:.1f}x as long")
+            return
     compare("Fit", ours, theirs)
-    new = {"gp_coords_pred": x[n:], "group_data_pred": labels[n:], "X_pred": np.ones((n // 10, 1))}
-    prediction = other.predict(**new, predict_var=True)
-    print("GPBoost:", scores(y[n:], prediction["mu"], prediction["var"]))
+    print("GPBoost:", scores(y[n:], mean, variance))
+
+
+def _peer_with_groups(table, y, n):
+    x, labels, ones = table[:, :2], table[:, 2].astype(int), np.ones((len(y), 1))
+    other = peer(x[:n], group_data=labels[:n], gp_approx="vecchia_latent")
+    seconds, _ = timed(lambda: other.fit(y[:n], X=ones[:n]))
+    new = other.predict(gp_coords_pred=x[n:], group_data_pred=labels[n:], X_pred=ones[n:], predict_var=True)
+    return seconds, new["mu"], new["var"]
 
 
 def leave_one_out():

@@ -164,3 +164,23 @@ def test_the_restricted_likelihood_and_the_criteria_follow_their_formulas():
         ]
         assert_near(*slopes, 1e-5)
     assert information_criteria(model, -10.0, False) == {"aic": 34, "bic": pytest.approx(20 + 7 * np.log(90))}
+
+
+def test_slowly_varying_covariates_get_nearly_the_exact_coefficients():
+    generator = np.random.default_rng(0)
+    x = (generator.random((40, 1, 2)) + 0.01 * generator.standard_normal((40, 30, 2))).reshape(-1, 2)
+    kernel, columns = ScaleKernel(MaternKernel(1.5)).double(), torch.tensor(np.c_[np.ones(1200), x])
+    kernel.outputscale, kernel.base_kernel.lengthscale = 1.0, 0.05
+    covariance = kernel(columns[:, 1:]).to_dense().detach() + 0.3 * torch.eye(1200)
+    y = torch.linalg.cholesky(covariance) @ torch.tensor(generator.standard_normal(1200))
+    solved = torch.linalg.solve(covariance, columns)
+    spread, errors = (columns.T @ solved).inverse(), []
+    for neighbors in "auto", "nearest":
+        model = gpyx.VecchiaGP(
+            np.c_[x, x], y, kernel, covariates=[2, 3], noise=0.3, neighbors=neighbors, rank=0
+        )
+        model.predict(np.c_[x, x][:1])
+        errors.append(
+            ((model.mean_module.beta - spread @ solved.T @ y) / spread.diagonal().sqrt()).abs().max()
+        )
+    assert errors[0] < errors[1] / 2

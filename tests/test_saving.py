@@ -1,4 +1,7 @@
-"""`save` and `load`: one file that needs no script."""
+"""`save` and `load`: one file that needs no script.
+
+`python -m tests.test_saving` writes the missing files of tests/checkpoints. Never write one again.
+"""
 
 import subprocess
 import sys
@@ -13,8 +16,9 @@ from gpytorch import kernels, priors
 
 import gpyx
 from tests.support import assert_each_near, assert_near, wave
-from tests.test_checkpoints import MODELS, restored
+from tests.test_checkpoints import FOLDER, MODELS, restored
 from tests.test_covariates import COVARIATES, houses
+from tests.test_groups import GROUPS, survey
 
 
 class Tapered(kernels.Kernel):
@@ -166,3 +170,52 @@ def test_without_data_a_small_file_predicts_the_same(build, options, path):
     assert path.stat().st_size < (16_000 if isinstance(model, gpyx.RVM) else 19_000)
     assert np.array_equal(loaded.classes, model.classes)
     assert_same_predictions(model, loaded, 3 * wave(20, seed=1)[0] - 1, **options)
+
+
+def frame_model(kind, kernel=None, **options):
+    frame, y = survey()
+    frame["wall"] = np.where(frame.age > 0, "wood", "brick")
+    return kind(frame, y, kernel, covariates=["age", "wall"], groups=GROUPS, **options), frame[:5]
+
+
+def plain_model(kind, classes=None, **options):
+    x, y = wave(80, noise=0.2)
+    return kind(x, y if classes is None else np.digitize(y, classes), **options), wave(5, seed=1)[0]
+
+
+WHOLE = {
+    "vecchia_frame": lambda: frame_model(gpyx.VecchiaGP, sample_weight=1 + np.arange(70) % 2),
+    "fic_nonstationary": lambda: frame_model(
+        gpyx.FICGP, gpyx.NonstationaryKernel(gpyx.LonLatKernel(kernels.MaternKernel()), 3), num_inducing=9
+    ),
+}
+WITHOUT_DATA = {
+    "rvm": lambda: plain_model(gpyx.RVM),
+    "rvm_categorical": lambda: plain_model(gpyx.RVM, [-0.3, 0.3], likelihood="categorical"),
+    "fic": lambda: plain_model(gpyx.FICGP, num_inducing=9),
+    "fic_bernoulli": lambda: plain_model(gpyx.FICGP, [0.0], num_inducing=9, likelihood="bernoulli"),
+    "fic_frame": lambda: frame_model(gpyx.FICGP, num_inducing=9),
+}
+RELEASED = {f"{name}.1.gpyx": (build, True) for name, build in WHOLE.items()} | {
+    f"{name}.predictor.1.gpyx": (build, False) for name, build in WITHOUT_DATA.items()
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_file_opens_and_predicts_the_same(name):
+    expected = torch.load(FOLDER / f"{name}.expected.pt", weights_only=True)
+    prediction = gpyx.load(FOLDER / name).predict(expected["x"])
+    assert_near(prediction.mean, expected["mean"], 1e-4)
+    assert_each_near(prediction.variance, expected["variance"], 1e-4)
+
+
+if __name__ == "__main__":
+    for name, (build, data) in RELEASED.items():
+        if not (FOLDER / name).exists():
+            model, x = build()
+            gpyx.fit(model, tolerance=0.5)
+            prediction = model.predict(x)
+            outcome = {"mean": prediction.mean.clone(), "variance": prediction.variance.clone()}
+            rows = x.to_numpy().tolist() if isinstance(x, pd.DataFrame) else x
+            torch.save({"x": rows, **outcome}, FOLDER / f"{name}.expected.pt")
+            gpyx.save(model, FOLDER / name, data=data)

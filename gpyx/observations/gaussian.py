@@ -45,10 +45,11 @@ class GaussianNoise(ObservationModel):
     def start(self, x: Tensor, y: Tensor, columns: Tensor, *, overwrite: bool) -> Tensor:
         variance, module = self._variance(x, y, columns), self.likelihood.noise_covar
         if not self.is_per_row and module.raw_noise.requires_grad:
-            start_parameter(module, "noise", (1 - self.signal_share) * variance, overwrite=overwrite)
+            unit = variance if self.sample_weight is None else variance * self.sample_weight.median()
+            start_parameter(module, "noise", (1 - self.signal_share) * unit, overwrite=overwrite)
             # The floor is set once, as the model is built; a fit that starts afresh keeps it.
             if not overwrite:
-                module.raw_noise_constraint.lower_bound.copy_(noise_floor(variance))
+                module.raw_noise_constraint.lower_bound.copy_(noise_floor(unit))
         return variance
 
     def new_rows(self, x: Tensor, noise: Any) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,15 @@ The model's own variance falls to zero away from the relevance vectors, where it
 variance adds this novelty times the mean squared difference between the prediction and the training targets.
 """
 
+from functools import cached_property
 from math import inf
+from typing import Any
 
 import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpyx.guards.inference_mode import lasting_tensors
 from gpyx.kernels.cross import row_chunks
 from gpyx.kernels.tree import metric_coordinates
 from gpyx.linalg.low_rank import TINY
@@ -50,14 +53,22 @@ class Novelty:
         points = self._coordinates(x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :])
         count = min(points.shape[-2], max(MIN_LANDMARKS, int(LANDMARKS_PER_VECTOR * num_vectors)))
         self._landmarks, shares = _cover(points, count)
-        noise = (noise_share / (x.shape[-2] * shares).clamp_min(1)).clamp(LEAST_NOISE_SHARE, 1.0)
-        distances = torch.cdist(self._landmarks, self._landmarks, compute_mode="donot_use_mm_for_euclid_dist")
-        self._whitener = lower_inverse(torch.linalg.cholesky(_correlation(distances) + noise.diag_embed()))
+        self._noise = (noise_share / (x.shape[-2] * shares).clamp_min(1)).clamp(LEAST_NOISE_SHARE, 1.0)
         self._least_explained = (self._explained(x).amin(-1, keepdim=True) ** LEEWAY).clamp_min(TINY)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The novelty of `(*batch, t, d)`, `(*batch, t)`."""
         return (1 - self._explained(x) / self._least_explained).clamp_min(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the k x k factor, which would be most of a saved model."""
+        return {name: value for name, value in vars(self).items() if name != "_whitener"}
+
+    @cached_property
+    @lasting_tensors()
+    def _whitener(self) -> Tensor:
+        distances = torch.cdist(self._landmarks, self._landmarks, compute_mode="donot_use_mm_for_euclid_dist")
+        return lower_inverse(torch.linalg.cholesky(_correlation(distances) + self._noise.diag_embed()))
 
     def _explained(self, x: Tensor) -> Tensor:
         points, parts = self._coordinates(x), []

@@ -28,7 +28,15 @@ _FUNCTIONS = {
     "gpyx.design_columns": _design_columns,
 }
 
-_PREDICTING = ("gpyx.data.", "gpyx.observations.", "gpyx.rvm.", "gpyx.fic.", "gpyx.linalg.", "gpyx.bridge.")
+_PREDICTING = (
+    "gpyx.data.",
+    "gpyx.observations.",
+    "gpyx.rvm.",
+    "gpyx.fic.",
+    "gpyx.groups.",
+    "gpyx.linalg.",
+    "gpyx.bridge.",
+)
 """Where the plain classes live that a model without its data is made of."""
 
 
