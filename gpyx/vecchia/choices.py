@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gpyx.vecchia.graph.rules import GraphRule
 from gpyx.vecchia.predict.conditioning import Request
-from gpyx.vecchia.scheme.auto import MAX_EXACT_ROWS, Remedy
+from gpyx.vecchia.scheme.auto import LATENT_TOLERANCE, MAX_EXACT_ROWS, TOLERANCE, Remedy
 from gpyx.vecchia.scheme.cache import Wish
 
 VARIANTS = ("response", "latent", "sgv")
@@ -58,13 +58,14 @@ def request_for(
     )
 
 
-def wish_for(rule: GraphRule, rank: int | None, *, is_rough: bool) -> Wish:
+def wish_for(rule: GraphRule, rank: int | None, *, is_rough: bool, is_gaussian: bool) -> Wish:
     """For the response variant. A rough scheme is for the first stages of a fit."""
     is_auto = rule.is_named("auto")
     remedy = Remedy(
         None if is_auto and rank is None else rank or 0, None if is_auto else rule.is_named("informative")
     )
-    return Wish(Remedy() if is_rough else remedy, rule.is_adaptive, is_auto and rank is None)
+    tolerance = TOLERANCE if is_gaussian else LATENT_TOLERANCE
+    return Wish(Remedy() if is_rough else remedy, rule.is_adaptive, is_auto and rank is None, tolerance)
 
 
 def graph_only(rule: GraphRule) -> Wish:

@@ -254,7 +254,9 @@ class VecchiaKernel(ApproximationKernel):
 
     @property
     def _wish(self) -> Wish:
-        return choices.wish_for(self.plans.rule, self.rank, is_rough=self._is_rough)
+        return choices.wish_for(
+            self.plans.rule, self.rank, is_rough=self._is_rough, is_gaussian=self._latest.is_gaussian
+        )
 
     @property
     def _request(self) -> Request:

@@ -15,6 +15,10 @@ from gpyx.vecchia.scheme.selection import informative_neighbors
 TOLERANCE = 0.005
 """In nats a row: of the likelihood, and of the latent function's posterior at a new row."""
 
+LATENT_TOLERANCE = 5 * TOLERANCE
+"""For non-Gaussian data. The estimate is the response variant's, which on the same graph is several times
+further from the exact GP than SGV is, and knots there are paid for at every step of an iteration."""
+
 LARGE_ERROR = 0.05
 """An approximation that is still this far off gives a warning."""
 
@@ -47,7 +51,7 @@ class Remedy(NamedTuple):
 
 
 def training_remedy(
-    problem: Problem, search: Neighborhoods, knots: KnotSequence, m: int, wish: Remedy
+    problem: Problem, search: Neighborhoods, knots: KnotSequence, m: int, wish: Remedy, tolerance: float
 ) -> tuple[Remedy, float]:
     """Fill in the parts of `wish` that are None, and return the estimated error too."""
     n, probes, tried = len(problem.x), Probes(problem, search, m), {}
@@ -61,9 +65,9 @@ def training_remedy(
         tables += [informative_neighbors(problem, trial, search, probes.rows, m)] if may_select else []
         for number, error in enumerate(probes.error(trial, *tables)):
             tried[Remedy(rank, bool(number or wish.is_informative))] = error
-        if min(tried.values()) <= TOLERANCE or len(knots.first(rank)) < rank:
+        if min(tried.values()) <= tolerance or len(knots.first(rank)) < rank:
             break
-    remedy = _cheapest(tried)
+    remedy = _cheapest(tried, tolerance)
     return remedy, tried[remedy]
 
 
@@ -129,8 +133,8 @@ def _ranks(n: int) -> list[int]:
     return [rank for rank in RANKS if ROWS_PER_KNOT * rank <= n and n * rank**2 <= MAX_KNOT_WORK]
 
 
-def _cheapest[Choice](errors: dict[Choice, float]) -> Choice:
+def _cheapest[Choice](errors: dict[Choice, float], tolerance: float = TOLERANCE) -> Choice:
     """Of choices that are listed from the cheapest on."""
     least = min(errors.values())
-    bar = TOLERANCE if least <= TOLERANCE else WORTHWHILE * least
+    bar = tolerance if least <= tolerance else WORTHWHILE * least
     return next(choice for choice, error in errors.items() if error <= bar)

@@ -49,6 +49,7 @@ class Wish(NamedTuple):
     remedy: Remedy = Remedy()
     merges_rows: bool = False
     is_automatic: bool = False
+    tolerance: float = auto.TOLERANCE
 
 
 class Scheme(NamedTuple):
@@ -259,7 +260,7 @@ class SchemeCache:
             search = Neighborhoods([points, *kernel.summand_sets(x)], order)
             sequence = KnotSequence(problem, order, remedy.rank or 0, by_term=wish.is_automatic)
             if None in remedy:
-                remedy, error = auto.training_remedy(problem, search, sequence, m, remedy)
+                remedy, error = auto.training_remedy(problem, search, sequence, m, remedy, wish.tolerance)
                 error *= n / len(whole.x)
             knots = sequence.first(remedy.rank or 0)
             if remedy.is_informative and m:
