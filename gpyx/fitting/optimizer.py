@@ -93,7 +93,11 @@ class Optimizer:
 
     def log_posterior(self) -> Tensor:
         """The default objective: the profiled marginal likelihood of the current rows, with any priors."""
-        return self._on_training_data(self.mll) if self._scale is None else self._scale.log_likelihood()
+        model = self.model
+        value = self._on_training_data(self.mll) if self._scale is None else self._scale.log_likelihood()
+        if hasattr(model, "observations"):
+            value = value - model.observations.penalty(model.covar_module, *model.train_inputs)
+        return value
 
     @torch.no_grad()
     def probe(self, objective: Objective | None = None) -> float:

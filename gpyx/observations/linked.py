@@ -22,8 +22,9 @@ NORMAL_MAD = 0.6745
 """The median distance of a standard normal variable from zero."""
 
 MAX_LOGIT_VARIANCE = 30.0
-"""A soft cap on a classifier's prior variance under Laplace's method. Separable classes drive it up without
-end, and that method then gives probabilities near one half."""
+"""A soft cap on a classifier's prior variance where separable classes would drive it up without end.
+Laplace's method then gives probabilities near one half, and the nodes that average a softmax miss its tails.
+The bound for two classes is in closed form, and needs no cap."""
 
 _CAP_STIFFNESS = 10
 """The penalty for passing the cap is one nat a row, and this many more so that it holds with few rows."""
@@ -76,7 +77,7 @@ class Linked(ObservationModel):
         return self.likelihood.family_of_new_rows(_read(trials, "trials", x), x[:, 0])
 
     def penalty(self, kernel: Kernel, x: Tensor) -> Tensor | float:
-        if self.classes is None or self.likelihood.is_variational:
+        if self.classes is None or (self.likelihood.is_variational and not self.batch_shape):
             return 0.0
         excess = (kernel(x[:_CAP_ROWS], diag=True).mean() / MAX_LOGIT_VARIANCE).log().relu()
         return (1 + _CAP_STIFFNESS / len(x)) * excess**2

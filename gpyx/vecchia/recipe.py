@@ -45,21 +45,17 @@ def fit_ready_model(
     choice_rows = (
         max(CHOICE_ROWS, 0 if sizes else optimizer.num_rows) if model.observations.is_gaussian else 0
     )
-
-    def objective() -> Tensor:
-        return optimizer.log_posterior() - model.observations.penalty(kernel, *model.train_inputs)
-
     variant = kernel.variant
     try:
         # SGV has nearly the latent variant's optimum, at a small part of its cost.
         kernel.variant = "sgv" if variant == "latent" and sizes else variant
         with kernel.roughly():
-            warm_start(optimizer, sizes, choose_rows, objective, choice_rows=choice_rows)
+            warm_start(optimizer, sizes, choose_rows, choice_rows=choice_rows)
             if sizes:
-                optimizer.approach(objective)
+                optimizer.approach(optimizer.log_posterior)
     finally:
         kernel.variant = variant
-    return _finish(optimizer, kernel, objective)
+    return _finish(optimizer, kernel)
 
 
 @fit_stock_model.register
