@@ -187,7 +187,7 @@ def test_classifiers_take_several_classes(classifier):
     probabilities = classifier.fit(*labelled(60, 0)).predict_proba(new_x)
     np.testing.assert_allclose(probabilities.sum(1), 1)
     assert classifier.score(new_x, new_y) > 0.9 and np.median(probabilities.max(1)) > 0.9
-    assert "beta[2: 1]" in classifier.model_.summary(standard_errors=False)
+    assert len(classifier.model_.summary(standard_errors=False).coefficients()) == 3
 
 
 @pytest.mark.parametrize("family", ["binomial", "categorical"])

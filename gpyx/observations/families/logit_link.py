@@ -190,7 +190,8 @@ class Beta(_LogitLink):
         )
 
     def distribution(self, latent: Tensor) -> distributions.Distribution:
-        return distributions.Beta(*self._parameters(latent), validate_args=False)
+        a, b = self._parameters(latent)
+        return distributions.Beta(a, b, validate_args=False)
 
     def _draw(self, latent: Tensor, generator: np.random.Generator) -> np.ndarray:
         a, b = Beta(self.shape.cpu())._parameters(latent).numpy(force=True)

@@ -164,7 +164,8 @@ class _Logdet(Adjoint):
 
     @staticmethod
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[None, Tensor]:
-        return None, _logdet_gradient(*ctx.saved_tensors, *ctx.factor.selected_inverse, by_logdet)
+        (weights,), (variances, product) = ctx.saved_tensors, ctx.factor.selected_inverse
+        return None, _logdet_gradient(weights, variances, product, by_logdet)
 
 
 def _logdet_gradient(weights: Tensor, variances: Tensor, product: Tensor, factor: Tensor) -> Tensor:
