@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import AdditiveKernel, Kernel, MaternKernel, RBFKernel, ScaleKernel
+from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.fitting.optimizer import Objective, Optimizer
@@ -103,7 +104,7 @@ def _terms(kernel: Kernel) -> list[ScaleKernel]:
     return list(kernel.kernels) if isinstance(kernel, AdditiveKernel) else [kernel]
 
 
-def may_choose(model: torch.nn.Module) -> bool:
+def may_choose(model: ExactGP) -> bool:
     """Whether the model holds a default kernel, with nothing frozen and no prior that a change would lose."""
     kernel = model.covar_module.base_kernel
     is_default = getattr(model, "first_choice", None) is not None and hasattr(kernel, "choice")

@@ -49,7 +49,7 @@ class OverallScale:
             return None
         if (node := covariance_node(model)) is None or node.kernel.batch_shape or node.x.dim() != 2:
             return None
-        scales = [term.scale for term in terms_of(node)]
+        scales: list[ScaleKernel] = [term.scale for term in terms_of(node)]
         are_free = all(
             _is_free(scale, "outputscale") and not scale.raw_outputscale_constraint.lower_bound.any()
             for scale in scales

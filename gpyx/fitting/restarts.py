@@ -117,7 +117,8 @@ class Landscape:
         with torch.no_grad():
             self.terms = [] if node is None else terms_of(node)
             self._distances = {part.kernel: Distances.of(part) for term in self.terms for part in term.ranges}
-        self._likelihood, self._noise = model.likelihood, getattr(model.likelihood, "noise_covar", None)
+        self._likelihood = model.likelihood
+        self._noise: Any = getattr(model.likelihood, "noise_covar", None)
 
     def ladders(self) -> list[list[Move]]:
         """Ever shorter lengthscales. In a sum one term stays long: first the first, and then the last."""
