@@ -124,11 +124,17 @@ def argo(data):
     arrays = np.load(data / "argo2016.npz")
     x, y = np.column_stack([arrays[name] for name in ("lon", "lat", "day")]), arrays["temp100"]
     is_held = np.random.default_rng(0).random(len(y)) < 0.2
-    kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3)))
+    kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3), 96))
     model = gpyx.VecchiaGP(
-        x[~is_held], y[~is_held], kernel, basis=lambda x: x[:, 1:2] ** torch.arange(3), noise="varying"
+        x[~is_held],
+        y[~is_held],
+        kernel,
+        basis=lambda x: x[:, 1:2] ** torch.arange(3),
+        noise="varying",
+        neighbors="nearest",
+        num_neighbors=20,
     )
-    print(f"Fit: {timed(lambda: gpyx.fit(model))[0]:.1f} s")
+    print(f"Fit: {timed(lambda: gpyx.fit(model, tolerance=0.5))[0]:.1f} s")
     for name, (west, east, south, north) in REGIONS.items():
         rows = is_held & (west <= x[:, 0]) & (x[:, 0] <= east) & (south <= x[:, 1]) & (x[:, 1] <= north)
         report(f"{name}, {rows.sum()} rows", model.predict(x[rows]), y[rows])
