@@ -31,7 +31,7 @@ ROWS_PER_KNOT, MAX_KNOT_WORK = 4, 2**36
 """The budget for u knots: at most n / 4, and n u^2 at most this, which is 256 for a million rows."""
 
 FREE_KNOT_WORK = 2**29
-"""Predictions get as many knots as cost this little. They help in gaps, where no probe lies."""
+"""An n u^2 that takes a fraction of a second."""
 
 MAX_SELECTION_ROWS, MAX_SELECTION_ROWS_UNCOMPILED = 200_000, 20_000
 """The budget for selection: under a sum of stationary terms, and under any other kernel."""
@@ -71,6 +71,16 @@ def training_remedy(
     return remedy, tried[remedy]
 
 
+def rank_for_gaps(search: Neighborhoods, error: float | None) -> int:
+    """Knots help in gaps, where no probe lies, so predictions get as many as cost little.
+
+    They add nothing to a single term whose nearest rows screen off the rest at every scale. In a sum, a
+    rough term can hide a smooth one from the `error` of training.
+    """
+    n, screens = len(search.order), len(search.sets) == 1 and error is not None and error < TOLERANCE / 10
+    return 0 if screens else max(rank for rank in _ranks(n) if n * rank**2 <= FREE_KNOT_WORK)
+
+
 def prediction_remedy(
     problem: Problem,
     search: Neighborhoods,
@@ -84,8 +94,6 @@ def prediction_remedy(
     A latent value is known far better than an observation, so it needs more than the likelihood does.
     """
     n, (may_add_knots, may_add_neighbors) = len(problem.x), wish
-    if may_add_knots:
-        rank = max(rank, *(each for each in _ranks(n) if n * each**2 <= FREE_KNOT_WORK))
     if len(knots.first(rank)) < rank:
         # They leave nothing for the neighbours to do.
         return rank, count
