@@ -45,13 +45,12 @@ def forecast(folder):
         model = gpyx.VecchiaGP(x[::step], y[::step], copy.deepcopy(kernel))
         seconds, prediction = timed(lambda model=model: gpyx.fit(model))[0], model.predict(new_x, noise=False)
         value, mean, deviation = _exact_with_constant_mean(model, x, y, new_x)
+        rmse = (prediction.mean - new_y).square().mean().sqrt()
         print(
-            f"1/{step} of the rows: fit {seconds:.1f} s, exact log-likelihood of all rows {value:.1f}, "
-            f"RMSE {(prediction.mean - new_y).square().mean().sqrt():.2f}, "
-            f"means within {((prediction.mean - mean) / deviation).abs().max():.3f} sd, "
-            f"deviations within {(prediction.variance.sqrt() / deviation - 1).abs().max():.1%}",
-            flush=True,
+            f"1/{step} of the rows: {seconds:.1f} s, RMSE {rmse:.2f}, exact log-likelihood of all {value:.1f}"
         )
+    print(f"Means within {((prediction.mean - mean) / deviation).abs().max():.3f} sd of the exact GP's")
+    print(f"Deviations within {(prediction.variance.sqrt() / deviation - 1).abs().max():.1%}")
 
 
 @torch.no_grad()
@@ -117,9 +116,8 @@ def many_rows():
     """Means and variances in eight dimensions; and a classifier's prediction against its fit."""
     model = gpyx.VecchiaGP(*field(20_000, 8))
     for count in (100, 4000, 40_000):
-        print(
-            f"d = 8, {count:,} rows: {timed(lambda count=count: _predict(model, *field(count, 8, 1)))[0]:.2f} s"
-        )
+        seconds, _ = timed(lambda count=count: _predict(model, *field(count, 8, 1)))
+        print(f"d = 8, {count:,} rows: {seconds:.2f} s")
     x, y = field(30_000)
     model = gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli")
     fitting, predicting = (

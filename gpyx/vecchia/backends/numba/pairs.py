@@ -54,8 +54,8 @@ def factor(blocks: Blocks, table: PairTable, values: Tensor, weights: Tensor) ->
 
 
 def adjoint(blocks: Blocks, table: PairTable, values: Tensor, given: Cotangents, memo: None) -> list[Tensor]:
-    arguments = *_arguments(blocks, table, values), tuple(map(floats, given))
-    return in_threads(_adjoint, *arguments, sums=[values.shape, blocks.diagonal.numel()])
+    sums = [values.shape, blocks.diagonal.numel()]
+    return in_threads(_adjoint, *_arguments(blocks, table, values), tuple(map(floats, given)), sums=sums)
 
 
 def _arguments(blocks: Blocks, table: PairTable, values: Tensor) -> tuple[Any, ...]:
