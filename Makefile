@@ -12,8 +12,9 @@ BIN := .venv/bin
 demo: .venv/plot.installed
 	$(BIN)/python examples/terrain.py
 
+# Most tests are too small for threads, so processes use the cores better.
 test: .venv/test.installed
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ def matern(**options):
 
 
 def vecchia(**options):
-    return gpyx.VecchiaKernel(matern(), 8, **options)
+    return gpyx.VecchiaKernel(matern(), 8, **{"neighbors": "nearest"} | options)
 
 
 def fic(base=None, **options):
@@ -42,12 +42,14 @@ def rvm():
 
 METHODS = {"vecchia": vecchia, "fic": fic, "rvm": rvm}
 KERNELS = METHODS | {
+    "knots": partial(vecchia, rank=12),
     "grouped": partial(vecchia, neighbors="grouped"),
     "mra": partial(vecchia, neighbors="mra"),
     "previous": partial(vecchia, neighbors="previous", ordering="coordinate"),
     "one block": lambda: gpyx.VecchiaKernel(matern(), 200),
-    "vecchia of any kernel": lambda: gpyx.VecchiaKernel(RQKernel() * RBFKernel(), 5),
+    "vecchia of any kernel": lambda: gpyx.VecchiaKernel(RQKernel() * RBFKernel(), 5, neighbors="nearest"),
     "vecchia in a scale": lambda: ScaleKernel(vecchia()),
+    "automatic": partial(vecchia, neighbors="auto"),
     "batch of vecchia": lambda: gpyx.VecchiaKernel(matern(batch_shape=torch.Size([2])), 5),
     "variational": partial(fic, approximation="variational"),
     "fic of any kernel": lambda: ScaleKernel(fic(RQKernel())),
@@ -125,7 +127,8 @@ def half_of_the_memory(name):
     sizes = []
     for context in gpyx.parallel.ranks.unsharded, gpyx.sharded:
         model = StockGP(
-            *wave(4000), {"vecchia": gpyx.VecchiaKernel(matern(), 20)}.get(name) or METHODS[name]()
+            *wave(4000),
+            {"vecchia": gpyx.VecchiaKernel(matern(), 20, neighbors="nearest")}.get(name) or METHODS[name](),
         )
         with context(), LargestTensor() as largest:
             loss_and_gradients(model)

@@ -147,3 +147,12 @@ def test_an_rvm_finds_cycles_far_shorter_than_the_spread():
     hours = torch.arange(0.0, 2160.0, 3.0).double()
     signal = 15 + 5 * (2 * pi * hours / 24).sin()
     assert error(fitted(gpyx.RVM(hours, signal + torch.randn(720))), hours, signal) < 0.9
+
+
+def test_a_smooth_term_does_not_grow_until_rounding_swamps_the_rest():
+    x = torch.linspace(-1, 1, 300, dtype=torch.float64)
+    y = x**5 - x**2 + 1e-3 * torch.randn(300, dtype=torch.float64)
+    kernel = ScaleKernel(RBFKernel())
+    model = gpyx.VecchiaGP(x, y, kernel)
+    assert gpyx.fit(model).converged and 0.7e-6 < model.noise < 1.3e-6
+    assert 1e3 < model.covar_module.base_kernel.outputscale / y.var() < 3e4

@@ -17,20 +17,27 @@ from torch import Tensor
 from gpyx.bridge.means import find_basis_mean
 from gpyx.fitting.parameters import MARGIN
 from gpyx.fitting.starting_values import start_parameter
-from gpyx.fitting.terms import covariance_node, is_trainable, terms_of
+from gpyx.fitting.terms import Term, covariance_node, is_trainable, terms_of
 from gpyx.linalg.low_rank import TINY
 from gpyx.linalg.operator import inv_gram_logdet
 
+MAX_VARIANCE_RATIO, STIFFNESS = 1e4, 10.0
+"""A smooth term can gain without end from a variance far above the targets', as it turns into a polynomial.
+Rounding then swamps the other terms. So each e-fold past this ratio, squared, costs this many nats."""
+
 
 class OverallScale:
-    """Of a model with one Gaussian noise variance, whose terms have the output scales `scales`.
+    """Of a model with one Gaussian noise variance, whose terms all have an output scale.
 
     Attributes:
         factor: The best s at the latest call of `log_likelihood`.
     """
 
-    def __init__(self, model: ExactGP, scales: list[ScaleKernel], is_restricted: bool) -> None:
-        self._model, self._scales, self._is_restricted, self.factor = model, scales, is_restricted, 1.0
+    def __init__(self, model: ExactGP, terms: list[Term], is_restricted: bool) -> None:
+        self._model, self._is_restricted, self.factor = model, is_restricted, 1.0
+        self._scales: list[ScaleKernel] = list(dict.fromkeys(term.scale for term in terms))
+        # Those of other terms, such as a linear one, are not in the units of the targets.
+        self._variances: list[ScaleKernel] = [term.scale for term in terms if term.ranges]
 
     @classmethod
     @torch.no_grad()
@@ -49,12 +56,13 @@ class OverallScale:
             return None
         if (node := covariance_node(model)) is None or node.kernel.batch_shape or node.x.dim() != 2:
             return None
-        scales: list[ScaleKernel] = [term.scale for term in terms_of(node)]
+        terms = terms_of(node)
+        scales: list[ScaleKernel] = [term.scale for term in terms]
         are_free = all(
             _is_free(scale, "outputscale") and not scale.raw_outputscale_constraint.lower_bound.any()
             for scale in scales
         )
-        return cls(model, list(dict.fromkeys(scales)), is_restricted) if are_free else None
+        return cls(model, terms, is_restricted) if are_free else None
 
     def log_likelihood(self) -> Tensor:
         """In nats a row, at the best factor that keeps the noise above its bound."""
@@ -70,9 +78,11 @@ class OverallScale:
         least = ((1 + MARGIN) * noise.raw_noise_constraint.lower_bound / noise.noise).sum()
         factor = (quadratic.sum() / max(count, 1)).maximum(least).clamp_min(TINY)
         self.factor = factor.item()
-        return (
-            -((quadratic.sum() / factor + count * factor.log() + logdet.sum()) / num_rows + log(2 * pi)) / 2
-        )
+        spread = model.train_targets.var(correction=0) if mean and mean.rank else residuals.square().mean()
+        most = MAX_VARIANCE_RATIO * (spread / factor + noise.noise.sum())
+        excess = sum((scale.outputscale / most).clamp_min(1).log().square() for scale in self._variances)
+        deviance = quadratic.sum() / factor + count * factor.log() + logdet.sum() + 2 * STIFFNESS * excess
+        return -(deviance / num_rows + log(2 * pi)) / 2
 
     @torch.no_grad()
     def multiply(self, factor: float) -> None:

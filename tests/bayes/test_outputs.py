@@ -93,8 +93,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_all_neighbours_give_the_exact_gp(name, device, monkeypatch):
-    monkeypatch.setattr(gpyx.vecchia.predict.posterior, "MAX_EXACT_ROWS", 0)
+def test_all_neighbours_give_the_exact_gp(name, device):
     x, y, new_x = (part.to(device) for part in (rows([25, 10]), torch.randn(35).double(), rows([3, 3])))
     kernel, results = KERNELS[name](), []
     for covar_module in kernel, gpyx.VecchiaKernel(kernel, 34):
@@ -156,7 +155,7 @@ def test_shares_beat_distance_alone(monkeypatch):
 
 def test_the_stock_model_stays_sparse():
     x = rows([1500, 1500])
-    model = stock(x, torch.randn(3000).double(), gpyx.VecchiaKernel(coregionalized(), 8))
+    model = stock(x, torch.randn(3000).double(), gpyx.VecchiaKernel(coregionalized(), 8, rank=32))
     log_likelihood(model)
     with LargestTensor() as largest:
         log_likelihood(model).backward()

@@ -32,7 +32,11 @@ class TiedNoiseGP(StockGP):
         likelihood = GaussianLikelihood()
         likelihood.noise_covar = TiedNoise(kernel)
         super().__init__(
-            x, y, gpyx.VecchiaKernel(kernel, 8), likelihood=likelihood, mean=gpyx.BasisMean("linear")
+            x,
+            y,
+            gpyx.VecchiaKernel(kernel, 8, neighbors="nearest"),
+            likelihood=likelihood,
+            mean=gpyx.BasisMean("linear"),
         )
 
 

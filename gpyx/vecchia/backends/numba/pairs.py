@@ -58,7 +58,7 @@ def adjoint(blocks: Blocks, table: PairTable, values: Tensor, given: Cotangents,
     return in_threads(_adjoint, *_arguments(blocks, table, values), tuple(map(floats, given)), sums=sums)
 
 
-def _arguments(blocks: Blocks, table: PairTable, values: Tensor) -> tuple[Any, ...]:
+def _arguments(blocks: Blocks, table: PairTable, values: Tensor) -> tuple[int, int, *tuple[Any, ...]]:
     """The number of blocks, the cost of one, and what both loops begin with."""
     rows = Rows.of(blocks, table.blocks)
     return len(table.blocks), rows.cost, rows, table.offsets.numpy(), table.slots.numpy(), floats(values)
