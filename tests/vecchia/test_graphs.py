@@ -31,7 +31,8 @@ quick = settings(max_examples=100, deadline=None, derandomize=True, database=Non
 
 
 def build(x, m, rule, ordering="maximin", **options):
-    return GraphRule(m, ordering, rule, **options).build(PointSet(x))
+    rule, points = GraphRule(m, ordering, rule, **options), PointSet(x)
+    return rule.build(points, rule.order(points))
 
 
 def rows_of(graph):
@@ -148,7 +149,7 @@ def test_stored_groups_give_the_likelihood_of_gpgp(backend, monkeypatch):
     case = load_reference("gpgp_matern15")
     graph = Graph.from_blocks(case["order"], case["group"].numpy(), case["group_points"].numpy())
     assert_valid(graph)
-    monkeypatch.setattr(GraphRule, "build", lambda rule, points: graph)
+    monkeypatch.setattr(GraphRule, "build", lambda rule, points, order: graph)
     kernel, mean = plain(reference_kernel(case)), gpyx.BasisMean(lambda x: case["design"])
     model = StockGP(case["x"], case["y"], kernel, mean=mean, noise=float(case["noise"]))
     value = log_likelihood(model, gpyx.ProfiledMarginalLogLikelihood)

@@ -52,9 +52,8 @@ def test_the_search_reads_only_the_active_columns():
 
 def test_fit_ends_on_the_plan_of_the_learned_metric():
     x, _ = wave(1000)
-    model = gpyx.VecchiaGP(
-        x, (20 * x[:, 0] + x[:, 1]).sin() + 0.1 * torch.randn(1000), num_neighbors=10, neighbors="nearest"
-    )
+    y, base = (20 * x[:, 0] + x[:, 1]).sin() + 0.1 * torch.randn(1000), MaternKernel(1.5, ard_num_dims=2)
+    model = gpyx.VecchiaGP(x, y, base, num_neighbors=10, neighbors="nearest")
     assert gpyx.fit(model).converged
     lengthscale = model.covar_module.base_kernel.base_kernel.lengthscale
     assert lengthscale[0, 1] > 5 * lengthscale[0, 0]

@@ -65,7 +65,7 @@ def on_observations(
     if scheme is not None:
         rank = len(scheme.knots)
         if request.may_add_knots or request.may_add_neighbors:
-            rank = max(rank, auto.rank_for_gaps(search, scheme.error)) if request.may_add_knots else rank
+            rank = max(rank, auto.rank_for_gaps(problem, scheme.error)) if request.may_add_knots else rank
             sequence = KnotSequence(problem, scheme.order, len(scheme.knots), by_term=request.may_add_knots)
             rank, count = auto.prediction_remedy(problem, search, sequence, rank, count, request[-2:])
             scheme = scheme._replace(knots=sequence.first(rank)) if rank > len(scheme.knots) else scheme

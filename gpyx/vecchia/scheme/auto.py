@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from gpyx.kernels.profiles import MATERN_12
 from gpyx.vecchia.backends.choice import MAX_COMPILED_WIDTH
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.graph.neighborhoods import Neighborhoods
@@ -71,13 +72,14 @@ def training_remedy(
     return remedy, tried[remedy]
 
 
-def rank_for_gaps(search: Neighborhoods, error: float | None) -> int:
+def rank_for_gaps(problem: Problem, error: float | None) -> int:
     """Knots help in gaps, where no probe lies, so predictions get as many as cost little.
 
-    They add nothing to a single term whose nearest rows screen off the rest at every scale. In a sum, a
-    rough term can hide a smooth one from the `error` of training.
+    The exception is a lone Matérn 1/2 term with little `error` in training. It is nearly Markov, so the rim
+    of a gap screens off the rest.
     """
-    n, screens = len(search.order), len(search.sets) == 1 and error is not None and error < TOLERANCE / 10
+    n, profiles = len(problem.x), [term.profile for term in problem.kernel.terms(problem.x[:1]) or ()]
+    screens = profiles == [MATERN_12] and error is not None and error < TOLERANCE / 10
     return 0 if screens else max(rank for rank in _ranks(n) if n * rank**2 <= FREE_KNOT_WORK)
 
 
