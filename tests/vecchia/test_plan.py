@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 import torch
+from gpytorch.kernels import MaternKernel
 
 import gpyx
 from tests.support import StockGP, assert_near, log_likelihood, wave
