@@ -53,13 +53,13 @@ def square_by_halves(lower: Tensor) -> Tensor:
 
 def full_product(left: Tensor, matrix: Tensor) -> Tensor:
     """`left @ matrix`, for `(*batch, u, u)` and `(*batch, u, c)`."""
-    return _compiled(left, matrix, "FULL") if _suits_compiled(left, matrix) else left @ matrix
+    return tiled(left, matrix, "FULL") if _suits_compiled(left, matrix) else left @ matrix
 
 
 def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
     """`full_product` for a lower triangle."""
     if _suits_compiled(lower, matrix):
-        return _compiled(lower, matrix, "LOWER_LEFT")
+        return tiled(lower, matrix, "LOWER_LEFT")
     first, *others = _bands(matrix)
     result = lower[..., first] @ matrix[..., first, :]
     for band in others:
@@ -70,7 +70,7 @@ def lower_product(lower: Tensor, matrix: Tensor) -> Tensor:
 def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
     """`full_product` for an upper triangle."""
     if _suits_compiled(upper, matrix):
-        return _compiled(upper, matrix, "UPPER_LEFT")
+        return tiled(upper, matrix, "UPPER_LEFT")
     *others, last = _bands(matrix)
     result = upper[..., last] @ matrix[..., last, :]
     for band in others:
@@ -81,7 +81,7 @@ def upper_product(upper: Tensor, matrix: Tensor) -> Tensor:
 def add_symmetric_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """Add `left @ right.mT`, which must be symmetric, to the lower triangle of `total`; see `mirrored`."""
     if _suits_compiled(total, left) and left.shape == right.shape and total.is_contiguous():
-        _compiled(left, right, "LOWER_RESULT", total)
+        tiled(left, right, "LOWER_RESULT", total)
         return
     for band in _bands(left):
         _add_product(total[..., band, : band.stop], left[..., band, :], right[..., : band.stop, :].mT)
@@ -102,18 +102,23 @@ def _suits_compiled(square: Tensor, matrix: Tensor) -> bool:
         matrix.dim() == 2
         and square.shape == (len(matrix), len(matrix))
         and len(matrix) * matrix.numel() >= MIN_COMPILED_MULTIPLICATIONS
-        and matrix.device.type == "cpu"
-        and square.dtype == matrix.dtype == torch.float64
         and torch.get_num_threads() == 1
-        and torch.backends.cpu.get_cpu_capability() in ("AVX512", "AVX2")
+        and can_tile(square, matrix)
     )
 
 
-def _compiled(left: Tensor, right: Tensor, shape: str, result: Tensor | None = None) -> Tensor:
+def can_tile(left: Tensor, right: Tensor) -> bool:
+    """Whether `tiled_product` takes such tensors."""
+    has_registers = torch.backends.cpu.get_cpu_capability() in ("AVX512", "AVX2")
+    return right.is_cpu and left.dtype == right.dtype == torch.float64 and has_registers
+
+
+def tiled(left: Tensor, right: Tensor, shape: str, result: Tensor | None = None) -> Tensor:
+    """`tiled_product.multiply` for tensors. `result` must be contiguous."""
     # Importing Numba takes longer than a small fit.
     from gpyx.linalg import tiled_product
 
-    result = right.new_empty(right.shape) if result is None else result
+    result = right.new_empty(len(left), right.shape[1]) if result is None else result
     arrays = (part.detach().contiguous().numpy() for part in (left, right, result))
     tiled_product.multiply(*arrays, getattr(tiled_product, shape))
     return result

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from gpyx.kernels.cross import term_covariance
 from gpyx.linalg.low_rank import jittered_cholesky
 from gpyx.linalg.single import single_product, whitens_in_single
+from gpyx.linalg.tall import tall_product
 from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.covariance import MemberKernel
@@ -34,7 +35,7 @@ class Knots:
         points: Z, `(u, d)`, for each part: 0 is the whole kernel, and t + 1 its stationary term t.
     """
 
-    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(torch.matmul)
+    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(tall_product)
 
     def __init__(self, kernel: MemberKernel, points: dict[int, Tensor], noise: Tensor | None = None) -> None:
         self._kernel, self._points, self.rank = kernel, points, sum(map(len, points.values()))

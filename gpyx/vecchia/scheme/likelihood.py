@@ -23,6 +23,9 @@ from gpyx.vecchia.scheme.sites import Merged
 MAX_KEPT_FEATURES, FEATURES_PER_CHUNK = 2**25, 2**23
 """Beyond this many of the knots' features, they are computed in chunks, and again in the backward pass."""
 
+GPU_FEATURES = 2**28
+"""Stands for both on a GPU, where each chunk costs its launches."""
+
 
 def inv_gram_logdet(
     batch: Batch, schemes: list[Scheme], ranks: Ranks | None, columns: Tensor
@@ -75,9 +78,10 @@ def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> 
         gram = _Gram.apply(torch.matmul if knots is None else knots.product, features)
         return Sums(gram, (targets.mT @ features).mT, targets.mT @ targets, logdet[0, 0, 0])
 
-    if (size := len(plan.pattern.lengths) * rank) <= MAX_KEPT_FEATURES:
+    most, per_chunk = (MAX_KEPT_FEATURES, FEATURES_PER_CHUNK) if copies.is_cpu else (GPU_FEATURES,) * 2
+    if (size := len(plan.pattern.lengths) * rank) <= most:
         return over(plan)
-    count = -(-size // FEATURES_PER_CHUNK)
+    count = -(-size // per_chunk)
     if (key := (Shard, count)) not in plan.pattern.cache:
         plan.pattern.cache[key] = [Shard.cut(plan, number, count) for number in range(count)]
     parts = (

@@ -18,16 +18,17 @@ _TILE = _VECTORS_PER_TILE * LANES
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
-    result = np.empty((len(weights), columns.shape[1]))
-    in_threads(_multiply, *_arguments(pattern, columns), floats(weights), floats(columns), result)
-    return torch.from_numpy(result).to(columns)
+    # Torch starts its arrays on a cache line, and NumPy does not.
+    result = columns.new_empty(len(weights), columns.shape[1], dtype=torch.float64)
+    in_threads(_multiply, *_arguments(pattern, columns), floats(weights), floats(columns), result.numpy())
+    return result.to(columns)
 
 
 def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
-    result = np.zeros((size, columns.shape[1]))
+    result = columns.new_zeros(size, columns.shape[1], dtype=torch.float64)
     arguments = *_arguments(pattern, columns), floats(weights), floats(columns)
-    in_turn(_multiply_transposed, *arguments, result)
-    return torch.from_numpy(result).to(columns)
+    in_turn(_multiply_transposed, *arguments, result.numpy())
+    return result.to(columns)
 
 
 def sampled_outer(pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
