@@ -32,6 +32,7 @@ def beside_gpboost(simulate, ours, theirs, observed, trials=None):
     options = ours | per_row | {"num_neighbors": 20}
     fitted(x[:1000], y[:1000], **options)
     our_time, model = timed(lambda: fitted(x, y, **options))
+    print(f"gpyx: {our_time:.1f} s", flush=True)
     other = peer(
         x, m=20, likelihood=theirs, **({} if trials is None else {"weights": np.full(N, float(trials))})
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gpyx.fitting.approximation import approximation_error
 from gpyx.fitting.fit import fit_stock_model
-from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Objective, Optimizer
+from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer, holding_plans
 from gpyx.fitting.parameters import ParameterVector
 from gpyx.fitting.restarts import climb_from_best_start, climb_to_end, leave_plateaus
 from gpyx.fitting.warm_start import random_rows, warm_start
@@ -30,6 +30,8 @@ CHOICE_ROWS = 5000
 MAX_SLACK = 100.0
 """Steps with knots or selection are dear, and their likelihood is still some nats from the exact GP's. So
 the tolerance is multiplied by those nats, up to this many."""
+
+MAX_DEAR_ROUNDS = 3
 
 NUM_PATCHES = 32
 SCATTERED_SHARE = 0.2
@@ -88,17 +90,30 @@ def _climb_on_minibatches(optimizer: Optimizer, sizes: list[int]) -> None:
             leave_plateaus(optimizer, objective, is_final=False)
 
 
-def _finish(optimizer: Optimizer, kernel: VecchiaKernel, objective: Objective | None = None) -> FitResult:
+def _finish(optimizer: Optimizer, kernel: VecchiaKernel) -> FitResult:
     """The last climb, with any knots and selection. It inherits the curvature of the cheap ones."""
-    model, tolerance = optimizer.model, optimizer.tolerance
+    model = optimizer.model
     # The estimate needs all rows in one process, and a covariance that is the kernel's alone.
     is_measurable = current_ranks() is None and getattr(model, "groups", None) is None
-    if is_measurable and kernel.plans.rule.is_adaptive:
-        optimizer.probe(objective)
-        if not all(scheme.is_plain for scheme in kernel.plans.latest):
-            tolerance *= min(max(optimizer.num_rows * approximation_error(model), 1.0), MAX_SLACK)
-    result = optimizer.result(climb_to_end(optimizer, objective, tolerance=tolerance))
+    start = optimizer.probe() if is_measurable and kernel.plans.rule.is_adaptive else None
+    if start is None or all(scheme.is_plain for scheme in kernel.plans.latest):
+        result = optimizer.result(climb_to_end(optimizer))
+    else:
+        result = optimizer.result(_climb_dearly(optimizer, start))
     return replace(result, approximation_error=approximation_error(model)) if is_measurable else result
+
+
+def _climb_dearly(optimizer: Optimizer, value: float) -> bool:
+    """From the objective `value`. The scheme is chosen again only after a gain above its own error."""
+    error = approximation_error(optimizer.model)
+    tolerance = optimizer.tolerance * min(max(optimizer.num_rows * error, 1.0), MAX_SLACK)
+    for _ in range(MAX_DEAR_ROUNDS):
+        with holding_plans(optimizer.model) as (kernel, *_):
+            start, (value, converged) = value, optimizer.maximize(tolerance=tolerance)
+            is_stale = kernel.is_stale() and value - start > error
+            if not (is_stale or (converged and leave_plateaus(optimizer, is_final=True))):
+                break
+    return converged
 
 
 @torch.no_grad()

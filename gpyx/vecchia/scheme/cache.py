@@ -179,12 +179,12 @@ class SchemeCache:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """Keep whichever schemes the first evaluation in this context uses."""
-        self._is_holding = True
+        """Keep whichever schemes the first evaluation in this context uses. Contexts may nest."""
+        was_holding, self._is_holding = self._is_holding, True
         try:
             yield
         finally:
-            self._is_holding = self._is_held = False
+            self._is_holding, self._is_held = was_holding, self._is_held and was_holding
 
     def get(self, problems: Sequence[Problem], wish: Wish, *, is_exact: bool) -> list[Scheme]:
         """With `is_exact` they do not depend on earlier calls, unless frozen or held."""
