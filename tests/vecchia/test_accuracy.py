@@ -8,6 +8,9 @@ from gpytorch.kernels import LinearKernel, PolynomialKernel, RBFKernel, ScaleKer
 
 import gpyx
 from benchmarks.regimes import ExactGP, divergence, regimes
+from gpyx.vecchia.backends import choice
+from gpyx.vecchia.factor.conditionals import joined_terms
+from gpyx.vecchia.factor.covariance import MemberKernel
 from gpyx.vecchia.predict import exact as conjugate_gradients
 from gpyx.vecchia.predict import joint
 from tests.support import StockGP, assert_each_near, assert_near, log_likelihood, wave
@@ -129,6 +132,14 @@ def test_conjugate_gradients_give_the_exact_mean_and_its_gradient(unit):
     means = [StockGP(x, unit * y, k, noise=0.01 * unit**2).eval()(new_x).mean for k in (ours, kernel)]
     assert_near(*means, 1e-4)
     assert_near(*(torch.autograd.grad(mean.sum(), new_x)[0] for mean in means), 1e-3)
+
+
+@pytest.mark.parametrize("n", [5, 256, 700])
+def test_the_fused_product_equals_the_dense_one(n):
+    kernel = matern(0.5, 0.4, active_dims=[1]) + matern(2.5, 0.7) + ScaleKernel(RBFKernel()).double()
+    x, columns = wave(n, 3)[0], torch.randn(n, 3).double()
+    terms = joined_terms(MemberKernel(kernel, (), ()), x)
+    assert_near(choice.load("numba").times_covariance(terms, columns), kernel(x).to_dense() @ columns, 1e-7)
 
 
 def test_hopeless_conjugate_gradients_are_refused(monkeypatch):

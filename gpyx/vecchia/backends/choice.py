@@ -58,6 +58,10 @@ def for_products(pattern: Pattern) -> Backend:
     return load(_compiler(pattern) if is_worth_compiling(len(pattern.lengths)) else "torch")
 
 
+def for_dense(x: torch.Tensor) -> Backend:
+    return load("numba" if x.is_cpu and is_worth_compiling(len(x)) else "torch")
+
+
 def for_solves(pattern: Pattern) -> Backend:
     """Numba also takes the large solves that a GPU cannot, through copies on the host."""
     if not is_worth_compiling(len(pattern.lengths)):

@@ -104,10 +104,11 @@ class Search(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    """Without `terms` or `select`, stationary kernels take the path of all others.
+    """Without any of the last three, stationary kernels take the path of all others.
 
     Attributes:
         select: For blocks whose rows list candidates: the `count` most informative, as in `selection.py`.
+        times_covariance: The terms' exact covariance times `(n, k)` columns.
     """
 
     name: str
@@ -115,3 +116,4 @@ class Backend:
     sparse: SparseAlgebra
     terms: TermAlgebra | None = None
     select: Callable[[Blocks, Terms, int], Tensor] | None = None
+    times_covariance: Callable[[Terms, Tensor], Tensor] | None = None

@@ -76,7 +76,7 @@ def on_observations(
         return approximate(targets)
     with torch.no_grad():
         covariance = Covariance(*packed(problem, scheme._replace(sites=None)))
-    return ExactMeans(problem, targets, covariance.solve, approximate)
+    return ExactMeans(problem, targets, covariance, approximate)
 
 
 def _approximate(regressor: Regressor, scheme: Scheme | None, targets: Tensor) -> MemberPosterior:

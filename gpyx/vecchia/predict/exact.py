@@ -10,17 +10,22 @@ from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import CrossKernel, cross_kernel
+from gpyx.vecchia.backends import choice
 from gpyx.vecchia.factor.batch import Problem
+from gpyx.vecchia.factor.conditionals import joined_terms
 from gpyx.vecchia.factor.operator import one_by_one, side_by_side
 from gpyx.vecchia.predict.posterior import Marginals, MemberPosterior
 from gpyx.vecchia.predict.regression import Regressor
 from gpyx.vecchia.scheme.knots import Knots
+from gpyx.vecchia.scheme.operator import Covariance
 
 MAX_CG_ROWS = 2**18
-"""One step then evaluates 34 billion kernel entries, which takes about a minute."""
+"""One step then evaluates 34 billion kernel entries, which takes one to three minutes."""
 
-CG_TOLERANCE, MAX_CG_STEPS = 1e-4, 200
-"""The residual's length over that of the targets. The approximation predicts what is left of them."""
+CG_TOLERANCE, MAX_CG_STEPS = 1e-4, 500
+"""The residual's length over that of the targets, both whitened by the approximation.
+
+The approximation predicts that residual, so about this share of its own error remains."""
 
 _STRIP_ROWS = 512
 _ENTRIES_PER_PRODUCT = 2**22
@@ -53,7 +58,7 @@ class ExactMeans(MemberPosterior):
 
     Args:
         targets: `(c, n, k)`.
-        precondition: An approximate solve for `(n, any)` columns.
+        preconditioner: An approximate covariance of the rows.
         approximate: The approximate posterior for given targets.
     """
 
@@ -61,15 +66,18 @@ class ExactMeans(MemberPosterior):
         self,
         problem: Problem,
         targets: Tensor,
-        precondition: Callable[[Tensor], Tensor],
+        preconditioner: Covariance,
         approximate: Callable[[Tensor], MemberPosterior],
     ) -> None:
         columns, (_, x, noise, _) = side_by_side(targets), problem
+        whiten, restore = preconditioner.inv_root_transposed, preconditioner.inv_root
         with torch.no_grad():
-            # The solver's own guard against division by zero is absolute, so it would depend on the units.
+            # The solver's own guard against division by zero is too large for a small residual.
             options = {"tolerance": CG_TOLERANCE, "max_iter": MAX_CG_STEPS, "eps": 1e-100}
-            solution = linear_cg(
-                partial(_times_covariance, problem), columns, preconditioner=precondition, **options
+            solution = restore(
+                linear_cg(
+                    lambda z: whiten(_times_covariance(problem, restore(z))), whiten(columns), **options
+                )
             )
         if torch.is_grad_enabled():
             explained = _times_kernel(problem, x, solution) + noise.unsqueeze(-1) * solution
@@ -109,6 +117,8 @@ def _times_kernel(problem: Problem, new_x: Tensor, columns: Tensor) -> Tensor:
 def _times_covariance(problem: Problem, columns: Tensor) -> Tensor:
     """(K + noise) @ columns, from the upper triangle of K in blocks that stay in the cache."""
     kernel, x, noise, scale = problem
+    if (fused := choice.for_dense(x).times_covariance) and (terms := joined_terms(kernel, x)):
+        return scale * fused(terms, columns) + noise.unsqueeze(-1) * columns
     total = torch.zeros_like(columns)
 
     def add_blocks(cross: CrossKernel, strip: slice, share: Iterable[slice]) -> Tensor:

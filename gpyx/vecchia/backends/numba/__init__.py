@@ -1,6 +1,6 @@
 """Compiled loops for large problems on the CPU."""
 
 from gpyx.vecchia.backends.interface import Backend
-from gpyx.vecchia.backends.numba import pairs, selection, sparse, terms
+from gpyx.vecchia.backends.numba import dense, pairs, selection, sparse, terms
 
-BACKEND = Backend("numba", pairs, sparse, terms, selection.select)
+BACKEND = Backend("numba", pairs, sparse, terms, selection.select, dense.times_covariance)
