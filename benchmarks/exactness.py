@@ -72,15 +72,14 @@ def _exact_with_constant_mean(model, x, y, new_x):
 
 
 def exact_means(folder):
-    """kin40k, with parameters from a fit with the nearest rows."""
+    """kin40k under an RBF kernel: the fit, and then each kind of prediction."""
     x, y, new_x, new_y = load(folder, "kin40k")
-    fitted = gpyx.VecchiaGP(x, y, ScaleKernel(RBFKernel(ard_num_dims=8)), neighbors="nearest")
-    print(f"Fit: {timed(lambda: gpyx.fit(fitted))[0]:.1f} s")
-    for options in {"neighbors": "nearest"}, {}, {"prediction": "exact"}:
-        model = gpyx.VecchiaGP(x, y, ScaleKernel(RBFKernel(ard_num_dims=8)), **options)
-        model.load_state_dict(fitted.state_dict())
-        seconds, report = timed(lambda model=model: _predict(model, new_x, new_y))
-        print(f"{options}: {seconds:.1f} s, {report}", flush=True)
+    model = gpyx.VecchiaGP(x, y, ScaleKernel(RBFKernel(ard_num_dims=8)))
+    print(f"Fit: {timed(lambda: gpyx.fit(model))[0]:.1f} s, noise {model.noise.item():.4f}")
+    for kind in "multiscale", "exact":
+        model.covar_module.prediction = kind
+        seconds, report = timed(lambda: _predict(model, new_x, new_y))
+        print(f"{kind}: {seconds:.1f} s, {report}", flush=True)
 
 
 def _predict(model, new_x, new_y):

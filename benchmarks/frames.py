@@ -1,6 +1,7 @@
 """Covariates, groups and leave-one-out: `python -m benchmarks.frames [sections] [--data FOLDER]`."""
 
 import multiprocessing
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -59,7 +60,7 @@ def _peer_with_groups(table, y, n):
 def leave_one_out():
     x, f, generator = random_field(LEFT_OUT_ROWS)
     y = f + 0.3 * generator.standard_normal(len(x))
-    small = fitted(x[:2000], y[:2000])
+    small = fitted(x[:2000], y[:2000], "auto")
     kernel, (inputs,), targets = small.covar_module.base_kernel, small.train_inputs, small.train_targets
     precision = (kernel(inputs).to_dense().detach() + small.noise * torch.eye(2000)).inverse()
     precision -= precision.sum(1).outer(precision.sum(1)) / precision.sum()
@@ -84,14 +85,17 @@ def houses(data):
     frame[["TLA", "lotsize"]] = np.log(frame[["TLA", "lotsize"]])
     x, y, n = frame[["x", "y", *COVARIATES]], np.log(frame.price), HOUSES * 4 // 5
     fitted(x[:1000], y[:1000], covariates=COVARIATES)
-    ours, model = timed(lambda: fitted(x[:n], y[:n], covariates=COVARIATES))
-    table = pd.DataFrame.from_dict(model.summary(standard_errors=False).coefficients(), "index")
-    report(f"gpyx, {ours:.1f} s", model.predict(x[n:]), y[n:])
-    design = pd.get_dummies(x[COVARIATES], prefix_sep="=", dtype=float).assign(**{"1": 1.0})[table.index]
-    theirs, other = timed(lambda: peer(x[["x", "y"]][:n].to_numpy()).fit(y[:n], X=design[:n].to_numpy()))
-    compare("Fit", ours, theirs)
-    gaps = (table.value - np.ravel(other.get_coef())[: len(table)]) / table.standard_error
-    print(f"Coefficients differ by at most {gaps.abs().max():.2f} standard errors")
+    design, theirs = pd.get_dummies(x[COVARIATES], prefix_sep="=", dtype=float).assign(**{"1": 1.0}), None
+    for neighbors in "nearest", "auto":
+        ours, model = timed(partial(fitted, x[:n], y[:n], neighbors, covariates=COVARIATES))
+        table = pd.DataFrame.from_dict(model.summary(standard_errors=False).coefficients(), "index")
+        report(neighbors, model.predict(x[n:]), y[n:])
+        if theirs is None:
+            columns = design[table.index][:n].to_numpy()
+            theirs, other = timed(lambda own=columns: peer(x[["x", "y"]][:n].to_numpy()).fit(y[:n], X=own))
+        compare("Fit", ours, theirs)
+        gaps = (table.value - np.ravel(other.get_coef())[: len(table)]) / table.standard_error
+        print(f"Coefficients differ by at most {gaps.abs().max():.2f} standard errors")
 
 
 def lucas_split(data):
@@ -100,7 +104,7 @@ def lucas_split(data):
     def table(part):
         return np.column_stack([arrays[f"x_{part}"], arrays[f"covariates_{part}"][:, 1:]])
 
-    model = fitted(table("train"), arrays["y_train"], covariates=range(2, 14))
+    model = fitted(table("train"), arrays["y_train"], "auto", covariates=range(2, 14))
     for part in "test", "gap":
         y, exact = (
             arrays[f"y_{part}"],

@@ -23,8 +23,8 @@ def random_field(n, seed=0):
     )
 
 
-def fitted(x, y, **options):
-    model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)), neighbors="nearest", **options)
+def fitted(x, y, neighbors="nearest", **options):
+    model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5)), neighbors=neighbors, **options)
     gpyx.fit(model)
     return model
 

@@ -1,0 +1,60 @@
+"""Work at which gpyx is slowest beside others: `python -m benchmarks.corners [sections]`."""
+
+import numpy as np
+import torch
+from celerite2 import GaussianProcess, terms
+from gpytorch.kernels import MaternKernel, ScaleKernel
+
+import gpyx
+from benchmarks.harness import StockGP, main, median_time, timed
+from benchmarks.sweep import problem
+from benchmarks.vecchia import field, matern, stock
+
+
+def series(n=1_000_000):
+    """Set-up and first gradient on a sorted series, beside celerite2's exact value alone."""
+    x, y = field(n, 1)
+    x, y = np.sort(x, 0) * n / 1000, y[x[:, 0].argsort()]
+    for options in {}, {"ordering": "none", "neighbors": "previous"}:
+        stock(x[:2000], y[:2000], matern(), **options).step()
+        print(f"{options}: {timed(stock(x, y, matern(), **options).step)[0]:.2f} s", flush=True)
+    exact = GaussianProcess(terms.Matern32Term(sigma=1.0, rho=0.2))
+    seconds = median_time(lambda: (exact.compute(x[:, 0], yerr=0.3), exact.log_likelihood(y)))
+    print(f"celerite2: {seconds:.2f} s")
+
+
+def wide():
+    """A first step less a later one, on rows that fill 30 dimensions."""
+    for n in 2000, 10_000, 100_000:
+        model = stock(*field(n, 30), matern())
+        print(f"{n:,} rows: {timed(model.step)[0] - timed(model.step)[0]:.2f} s", flush=True)
+
+
+def small():
+    """`fit` on 200 rows with a given kernel, for the exact GP and with each changed line."""
+    for d in 1, 2, 8, 30:
+        x, y, _ = map(torch.from_numpy, problem(200, d))
+        wrappers = {
+            "exact": lambda base: base,
+            "Vecchia": gpyx.VecchiaKernel,
+            "FIC": lambda base, x=x: gpyx.FICKernel(base, x[:100].clone()),
+        }
+
+        def fit(wrap, x=x, y=y):
+            gpyx.fit(StockGP(x, y, wrap(ScaleKernel(MaternKernel(1.5)))))
+
+        times = (f"{name} {median_time(lambda w=w: fit(w), 3):.3f} s" for name, w in wrappers.items())
+        print(f"d = {d}: {', '.join(times)}", flush=True)
+
+
+def single():
+    """One mean and variance from a fitted model."""
+    for n in 500, 10_000:
+        x, y, new_x = problem(n, 2)
+        gpyx.fit(model := gpyx.VecchiaGP(x, y))
+        seconds = median_time(lambda model=model, new_x=new_x: model.predict(new_x[:1]).variance, 200)
+        print(f"{n:,} rows: {1000 * seconds:.1f} ms")
+
+
+if __name__ == "__main__":
+    main({run.__name__: run for run in (series, wide, small, single)}, {})
