@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 
 import gpyx
+from gpyx.rvm.novelty import Novelty
 from tests.draws import draw
 from tests.support import wave
 
@@ -39,3 +40,11 @@ def test_noise_free_targets_get_narrow_intervals(kind):
     model, in_hole, beside = around_a_hole(kind, x, y)
     deviations = model.predict(x).variance.sqrt()
     assert deviations[in_hole].mean() < 0.02 and deviations[beside].mean() < 0.003
+
+
+def test_one_row_in_a_hole_does_not_hide_it_from_the_rvm():
+    x = torch.rand(1500, 2).double()
+    x = torch.cat([x[(x - 0.5).norm(dim=-1) > 0.3], x.new_tensor([[0.6, 0.6]])])
+    kernel, gap = RBFKernel().double().initialize(lengthscale=0.04), x.new_tensor([[0.5, 0.26]])
+    with_row, without = (Novelty(kernel, rows, x.new_full((1,), 10.0), 200)(gap) for rows in (x, x[:-1]))
+    assert with_row > 0.5 and (with_row - without).abs() < 0.05

@@ -23,15 +23,17 @@ MAX_COVERED_ROWS = 20_000
 """The most rows among which landmarks are chosen."""
 LEEWAY = 1.5
 """Among the data, a new row keeps up to about this many times the variance that a training row keeps."""
+ISOLATED_SHARE = 0.05
+"""Of the training rows, those that may lie in gaps themselves. One such row must not hide all gaps."""
 LEAST_NOISE_SHARE = 1e-9
 """Keeps the landmarks' covariance regular."""
 
 
 class Novelty:
-    """Zero at the training rows, and rising to one in gaps and outside them.
+    """Zero among the training rows, and rising to one in gaps and outside them.
 
     It is the share of its prior variance that a GP with the basis functions' lengthscales would keep, beyond
-    the most that it keeps at a training row. So a gap counts for less where the noise is low and the
+    what it keeps at most training rows. So a gap counts for less where the noise is low and the
     function smooth. That GP sees k landmarks, each with the precision of all the rows nearest to it.
     Building it costs O(n k^2), and a call O(t k^2), where k grows with the number of vectors.
 
@@ -54,7 +56,8 @@ class Novelty:
         count = min(points.shape[-2], max(MIN_LANDMARKS, int(LANDMARKS_PER_VECTOR * num_vectors)))
         self._landmarks, shares = _cover(points, count)
         self._noise = (noise_share / (x.shape[-2] * shares).clamp_min(1)).clamp(LEAST_NOISE_SHARE, 1.0)
-        self._least_explained = (self._explained(x).amin(-1, keepdim=True) ** LEEWAY).clamp_min(TINY)
+        explained = self._explained(x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :])
+        self._least_explained = (explained.quantile(ISOLATED_SHARE, -1, True) ** LEEWAY).clamp_min(TINY)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The novelty of `(*batch, t, d)`, `(*batch, t)`."""

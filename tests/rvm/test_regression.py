@@ -45,11 +45,12 @@ def test_intervals_cover_inside_and_outside_the_data():
         assert least <= np.mean([coverage(model.predict(x), y) for model in models]) <= most
 
 
-def test_the_default_variance_is_the_textbook_one_at_the_data_and_grows_in_a_gap():
+def test_the_default_variance_is_the_textbook_one_among_the_data_and_grows_in_a_gap():
     x, y = sine(400, -20, 20, 0)
     x, y, gap = x[x.abs() > 8], y[x.abs() > 8], torch.tensor([0.0, 60.0])
     default, textbook = fitted(x, y), fitted(x, y, variance="textbook")
-    assert_each_near(default.predict(x).variance, textbook.predict(x).variance)
+    inner = x[(x.abs() - 14).abs() < 5]
+    assert_each_near(default.predict(inner).variance, textbook.predict(inner).variance)
     assert_near(default.predict(gap).mean, textbook.predict(gap).mean)
     assert (default.predict(gap, noise=False).variance > 0.4).all()
     assert textbook.predict(gap, noise=False).variance[1] < 0.1
