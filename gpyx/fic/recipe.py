@@ -11,11 +11,13 @@ from gpyx.fic.kernel import FICKernel
 from gpyx.fitting.lbfgs import Curvature
 from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer
 from gpyx.fitting.parameters import ParameterVector
-from gpyx.fitting.restarts import climb_to_end
+from gpyx.fitting.restarts import Landscape, climb_to_end
 from gpyx.fitting.starting_values import column_spreads, start_model
 from gpyx.fitting.warm_start import SUBSET_SIZES, random_rows, subset_sizes, warm_start
 from gpyx.kernels.tree import select_active_dims
 
+STARTING_POINTS = 200
+"""The most with which starts compete on a subset of the rows."""
 MAX_SELECTIONS = 3
 """The most times that `fit` chooses the active set anew."""
 MIN_GAIN_PER_ROW = 2e-3
@@ -33,16 +35,30 @@ PROBE_ROWS = 5000
 def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
     """Fit a `FICGP` whose points follow `rule`, or were given if that is None."""
     model = optimizer.model
-    warm_start(optimizer, subset_sizes(model), choice_rows=SUBSET_SIZES[0])
+    _start_cheaply(optimizer, choice_rows=SUBSET_SIZES[0])
     if rule in GREEDY_RULES:
         model.select_points(rule)
     if rule == "auto":
-        _alternate(optimizer, "likelihood", afresh=True)
+        _alternate(optimizer, "likelihood", afresh=bool(Landscape(optimizer).retreats()))
     elif rule not in (None, "random"):
         _alternate(optimizer, rule)
+    elif subset_sizes(model):
+        _estimate_roughly(optimizer)
     if model.learn_inducing_points:
         _learn_points(optimizer)
     return optimizer.result(climb_to_end(optimizer))
+
+
+def _start_cheaply(optimizer: Optimizer, choice_rows: int = 0) -> None:
+    """Let starts and kernels compete on the first subset, if there is one, with points in proportion."""
+    model = optimizer.model
+    points, sizes = model.inducing_points, subset_sizes(model)[:1]
+    try:
+        if sizes:
+            model.inducing_points = points[:: 1 + (len(points) - 1) // STARTING_POINTS]
+        warm_start(optimizer, sizes, choice_rows=choice_rows)
+    finally:
+        model.inducing_points = points
 
 
 def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None:
@@ -68,7 +84,7 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
                 start_model(model)
             model.select_points(rule)
             if afresh:
-                warm_start(optimizer, subset_sizes(model))
+                _start_cheaply(optimizer)
                 afresh = False
             value, before = _estimate_roughly(optimizer), value
             is_better = value > before + margin
