@@ -6,12 +6,9 @@ ten random starts, on the fitted model's own objective. A fit succeeds if it end
 """
 
 import argparse
-import json
 import time
 import warnings
 from copy import deepcopy
-from pathlib import Path
-from tempfile import gettempdir
 
 import numpy as np
 import torch
@@ -81,7 +78,7 @@ def score(model, result) -> float:
     return result.log_likelihood - price
 
 
-def reference(problem: Problem, method: str) -> float:
+def reference(problem: Problem, method: str, fitted) -> float:
     best = -np.inf
     for kernel, noise in problem.starts():
         model = METHODS[method](problem.x, problem.y, kernel)
@@ -90,6 +87,8 @@ def reference(problem: Problem, method: str) -> float:
             model.learn_kernel = False
             result = gpyx.fit(model, progress=False)
         else:
+            if method == "fic":
+                model.inducing_points = fitted.inducing_points
             model.likelihood.noise = torch.tensor(noise)
             optimizer = Optimizer(model.train(), tolerance=0.1, max_steps=100)
             result = optimizer.result(optimizer.maximize_with_refreshes()[1])
@@ -97,9 +96,7 @@ def reference(problem: Problem, method: str) -> float:
     return best
 
 
-def report(method: str, seeds: range, folder: Path) -> None:
-    path = folder / f"{method}.json"
-    references = json.loads(path.read_text()) if path.exists() else {}
+def report(method: str, seeds: range) -> None:
     successes, steps, seconds = 0, [], 0.0
     for seed in seeds:
         problem, start = Problem(seed), time.process_time()
@@ -107,10 +104,7 @@ def report(method: str, seeds: range, folder: Path) -> None:
         result = gpyx.fit(model, progress=False)
         seconds += time.process_time() - start
         steps.append(result.num_steps)
-        if str(seed) not in references:
-            references[str(seed)] = reference(problem, method)
-            path.write_text(json.dumps(references))
-        shortfall = references[str(seed)] - score(model, result)
+        shortfall = reference(problem, method, model) - score(model, result)
         successes += shortfall <= MARGIN
         if shortfall > MARGIN or not result.converged:
             note = "" if result.converged else ", not converged"
@@ -124,15 +118,8 @@ if __name__ == "__main__":
     parser.add_argument("--method", choices=METHODS, action="append", help="by default all")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument(
-        "--cache",
-        type=Path,
-        default=Path(gettempdir()) / "gpyx-convergence",
-        help="folder for the references; empty it when a likelihood changes",
-    )
     arguments = parser.parse_args()
-    arguments.cache.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     for name in arguments.method or METHODS:
-        report(name, range(arguments.first_seed, arguments.first_seed + arguments.count), arguments.cache)
+        report(name, range(arguments.first_seed, arguments.first_seed + arguments.count))
