@@ -1,5 +1,7 @@
 """Random intercepts and leave-one-out, against dense algebra."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +9,9 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 
 import gpyx
+from gpyx.groups import kernel as grouped
 from gpyx.groups import posterior
+from gpyx.observations import working
 from gpyx.sklearn import VecchiaRegressor
 from tests.support import LargestTensor, assert_covariance_near, assert_each_near, assert_near, log_likelihood
 
@@ -142,9 +146,11 @@ def test_effects_and_variances_can_be_read_by_name(tmp_path):
     )
 
 
-def test_no_table_of_rows_by_levels_is_built():
+@pytest.mark.parametrize("likelihood", ["gaussian", "bernoulli"])
+def test_no_table_of_rows_by_levels_is_built(likelihood):
     frame, y = survey(12_000, 600)
-    model = build(gpyx.VecchiaGP, frame, y, num_neighbors=3, neighbors="nearest")
+    y = y if likelihood == "gaussian" else y > 0
+    model = build(gpyx.VecchiaGP, frame, y, likelihood=likelihood, num_neighbors=3, neighbors="nearest")
     with LargestTensor() as largest:
         log_likelihood(model, PROFILED).backward()
         assert model.predict(frame[:100]).variance.isfinite().all()
@@ -186,6 +192,40 @@ def test_counts_agree_with_the_same_groups_as_terms_of_the_kernel():
     for actual, expected in [*pairs, (gpyx.leave_one_out(model), gpyx.leave_one_out(twin))]:
         assert_near(actual.mean, expected.mean, 1e-4)
         assert_each_near(actual.variance, expected.variance, 1e-4)
+
+
+def counted(kind, **options):
+    frame, y = survey(200, 40)
+    counts = np.random.default_rng(0).poisson(np.exp(y))
+    return build(kind, frame, counts, likelihood="poisson", **options)
+
+
+@pytest.mark.parametrize("kind", [gpyx.VecchiaGP, partial(gpyx.FICGP, num_inducing=30)])
+def test_independent_effects_stay_near_correlated_ones(kind, monkeypatch):
+    new, results = survey(30, 45, seed=1)[0], []
+    for limit in 1000, 0:
+        monkeypatch.setattr(grouped, "MAX_LOW_RANK_LEVELS", limit)
+        model = counted(kind)
+        results.append((log_likelihood(model, PROFILED), model.predict(new, noise=False)))
+    (exact_value, exact), (value, ours) = results
+    assert exact_value - 5 < value < exact_value
+    assert ((ours.mean - exact.mean).abs() < 0.1 * exact.variance.sqrt()).all()
+    assert_each_near(ours.variance.sqrt(), exact.variance.sqrt(), 0.25)
+
+
+@pytest.mark.parametrize("inference", ["variational", "laplace"])
+def test_the_gradient_with_independent_effects_equals_differences(inference, monkeypatch):
+    monkeypatch.setattr(grouped, "MAX_LOW_RANK_LEVELS", 0)
+    monkeypatch.setattr(working, "TRAINING_TOLERANCE", 1e-7)
+    model = counted(gpyx.VecchiaGP, inference=inference)
+    raws = list(model.parameters())
+    slope = sum(part.sum() for part in torch.autograd.grad(log_likelihood(model, PROFILED), raws))
+    values = []
+    for step in 1e-4, -2e-4:
+        for raw in raws:
+            raw.data += step
+        values.append(log_likelihood(model, PROFILED))
+    assert_near(slope, (values[0] - values[1]) / 2e-4, 1e-4)
 
 
 def test_left_out_counts_match_a_model_without_the_row():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from gpytorch import Module
 from gpytorch.constraints import Positive
@@ -77,3 +78,12 @@ def prior_covariance(labels: Tensor, variances: Tensor, counts: Tensor | float =
         return DiagLinearOperator(weights @ variances.to(labels))
     effects = DiagLinearOperator(levels.for_each(variances.to(labels)))
     return InterpolatedLinearOperator(effects, numbers, weights, numbers, weights)
+
+
+def signed_sets(size: int, count: int, like: Tensor) -> Tensor:
+    """S, `(size, count)`, with one seeded sign in each row and sets of equal sizes. S S' averages to I."""
+    generator = np.random.default_rng(0)
+    sets = torch.from_numpy(generator.permutation(size) % count).to(like.device).unsqueeze(-1)
+    return like.new_zeros(size, count).scatter_(
+        1, sets, like.new_tensor(generator.choice([-1, 1], (size, 1)))
+    )

@@ -13,10 +13,11 @@ from gpyx.bridge.strategy import PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.groups.intercepts import Levels, RandomIntercepts
 from gpyx.groups.posterior import Effects, GroupedPosterior
+from gpyx.groups.smoother import WithIntercepts
 from gpyx.guards.checks import require_small
 from gpyx.kernels.tree import select_active_dims
 from gpyx.linalg.entries import Entries
-from gpyx.linalg.low_rank import Sums, Weights
+from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.members import Members
 from gpyx.linalg.precision import Precision, WithEffects
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
@@ -24,12 +25,15 @@ from gpyx.observations.likelihood import LatentLikelihood
 from gpyx.observations.marginal import SiteStrategy, locations_of, priors_of_rows
 from gpyx.observations.smoothers import Prior, WithLowRank
 
+MAX_LOW_RANK_LEVELS = 256
+"""For non-Gaussian data. So few cost O(q^2) a row, and keep the correlations of their effects."""
+
 
 class GroupedKernel(ApproximationKernel):
     """A view of a ready-made model's kernel and intercepts, with no state of its own. It gets all of `x`.
 
     With q levels, a Gaussian likelihood costs O(q^3) more than the kernel's, and O(q^2) memory. Any other
-    takes the levels as a low-rank part, at O(q^2) for each distinct row.
+    takes up to `MAX_LOW_RANK_LEVELS` as a low-rank part, and more as in `smoother.py`.
     """
 
     base_kernel: ApproximationKernel
@@ -55,13 +59,13 @@ class GroupedKernel(ApproximationKernel):
         return WithEffects(process, self._design(x))
 
     def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[Prior]:
-        design = self._design(x)
+        design, priors = self._design(x), priors_of_rows(self.base_kernel, self._inputs(x), noise, scale)
+        if design.shape[1] > MAX_LOW_RANK_LEVELS:
+            require_small((design.shape[1],) * 2, "The posterior of these levels", "Merge the rarest levels.")
+            return [WithIntercepts(design, prior) for prior in priors]
         require_small(design.shape, "Grouping non-Gaussian data", "Merge the rarest levels.")
         factor = design.values.new_zeros(design.shape).index_put((design.rows, design.columns), design.values)
-        return [
-            WithLowRank(factor, prior)
-            for prior in priors_of_rows(self.base_kernel, self._inputs(x), noise, scale)
-        ]
+        return [WithLowRank(factor, prior) for prior in priors]
 
     def condition(
         self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, **options: Any
@@ -70,14 +74,9 @@ class GroupedKernel(ApproximationKernel):
         levels, variances = Levels.of(labels), self.groups.variance.detach()
         is_gaussian = options.get("is_gaussian", True)
         with torch.no_grad():
-            find = self._gaussian_weights if is_gaussian else self._latent_weights
-            weights, spreads = (
-                find(x, noise, scale, columns.double()),
-                levels.for_each(variances.double().sqrt()),
-            )
-            effects = Effects.of(
-                *(spreads.unsqueeze(-1) * part for part in (weights.mean, weights.inverse_factor.mT))
-            )
+            find = self._gaussian_effects if is_gaussian else self._latent_effects
+            spreads = levels.for_each(variances.double().sqrt()).unsqueeze(-1)
+            effects = Effects.of(*(spreads * part for part in find(x, noise, scale, columns.double())))
         rest = pad(columns, (0, effects.root.shape[-1])) - effects.at(*levels.find(labels)).to(columns)
         if not is_gaussian:
             locations = locations_of(kernel, inputs)
@@ -112,23 +111,31 @@ class GroupedKernel(ApproximationKernel):
         labels = x[:, self.groups.columns]
         return Levels.of(labels).design(labels, self.groups.variance)
 
-    def _gaussian_weights(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Weights:
+    def _gaussian_effects(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> list[Tensor]:
+        """The standardised effects' means, and a root of their covariance."""
         _require_one_model(columns)
-        return self.precision(x, noise).weights(columns)
+        weights = self.precision(x, noise).weights(columns)
+        return [weights.mean, weights.inverse_factor.mT]
 
-    def _latent_weights(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Weights:
-        """Under the prior that the sites were fitted with. Several classes are a batch."""
-        members, parts = Members(noise.shape[:-1], columns.shape[:-2]), []
+    def _latent_effects(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> list[Tensor]:
+        """The same under the prior that the sites were fitted with. Several classes are a batch."""
+        members = Members(noise.shape[:-1], columns.shape[:-2])
+        priors = self.latent_priors(x, noise.expand(*members.shape, -1).contiguous(), scale)
         data = members.unbind(noise.double(), 1), members.unbind(columns, 2)
-        for prior, own_noise, targets in zip(
-            self.latent_priors(x, noise.expand(*members.shape, -1).contiguous(), scale), *data, strict=True
-        ):
-            assert isinstance(prior, WithLowRank)
-            smoother, both = prior.rest.given_noise(own_noise), torch.cat([prior.factor, targets], -1)
-            whitened, logdet = smoother.whiten(both, smoother.means(both))
-            design, targets = whitened.tensor_split([prior.factor.shape[-1]], -1)
-            parts.append(Sums(design.mT @ design, design.mT @ targets, targets.mT @ targets, logdet))
-        return Sums(*map(members.stack, zip(*parts, strict=True))).weights()
+        parts = [_effects_under(*each) for each in zip(priors, *data, strict=True)]
+        return list(map(members.stack, zip(*parts, strict=True)))
+
+
+def _effects_under(prior: Prior, noise: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    if isinstance(prior, WithIntercepts):
+        many = prior.given_noise(noise)
+        return many.effects(targets), many.precisions.rsqrt().diag()
+    assert isinstance(prior, WithLowRank)
+    smoother, both = prior.rest.given_noise(noise), torch.cat([prior.factor, targets], -1)
+    whitened, logdet = smoother.whiten(both, smoother.means(both))
+    design, targets = whitened.tensor_split([prior.factor.shape[-1]], -1)
+    weights = Sums(design.mT @ design, design.mT @ targets, targets.mT @ targets, logdet).weights()
+    return weights.mean, weights.inverse_factor.mT
 
 
 precision_of.register(GroupedKernel, GroupedKernel.precision)

@@ -6,14 +6,13 @@ prediction by the part which the process does not restore, as an error of the tr
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from linear_operator import LinearOperator
 from linear_operator.operators import PsdSumLinearOperator, RootLinearOperator
 from torch import Tensor
 
 from gpyx.bridge.strategy import Posterior
-from gpyx.groups.intercepts import Levels, prior_covariance
+from gpyx.groups.intercepts import Levels, prior_covariance, signed_sets
 
 MAX_RANK = 128
 """The most directions of the effects' error that the process is conditioned on."""
@@ -34,12 +33,7 @@ class Effects(NamedTuple):
         different sets. A variance that comes from it is off by a tenth or less, as a rule.
         """
         variances, q = root.square().sum(-1), root.shape[-1]
-        if q > MAX_RANK:
-            generator = np.random.default_rng(0)
-            sets = torch.from_numpy(generator.permutation(q) % MAX_RANK).to(root.device)
-            signs = root.new_tensor(generator.choice([-1, 1], q))
-            root = root.new_zeros(*root.shape[:-1], MAX_RANK).index_add(-1, sets, root * signs)
-        return cls(means, variances, root)
+        return cls(means, variances, root @ signed_sets(q, MAX_RANK, root) if q > MAX_RANK else root)
 
     def at(self, numbers: Tensor, counts: Tensor) -> Tensor:
         """For each row of `numbers`, `(*batch, t, g)`, the sum of its effects' `[means, root]`."""
