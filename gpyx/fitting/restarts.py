@@ -39,6 +39,8 @@ FINAL_ROUNDS = (15, None)
 """The most steps of the last climb between checks of the kernel's plan, which is nearly right by then."""
 RUNG_RATIO, MAX_RUNGS = 4, 7
 """Between the lengthscales that are tried."""
+MANY_LENGTHSCALES, FEW_ROWS, NUM_SCATTERED = 5, 500, 4
+"""With so many lengthscales and so few rows, this many random starts join the others."""
 LEAST_NOISE = (1e-6, 1e-4, 0.05)
 """As shares of the whole variance: three ever longer steps back from a plateau."""
 RANGE_LIMITS = ((0.25, 100.0), (0.5, 20.0), (1.0, 2.0))
@@ -131,6 +133,19 @@ class Landscape:
         depths = self._depths(terms)[len(terms) > 1 :]
         orders = [terms[::-1], terms][: len(terms)]
         return [[partial(spread_out, order, depth) for depth in depths] for order in orders]
+
+    def scatterings(self, num_rows: int) -> list[Move]:
+        """Seeded starts, if there are many lengthscales and few rows. The likelihood then has many peaks."""
+
+        def scatter(seed: int) -> None:
+            generator = np.random.default_rng(seed)
+            for kernel, distances in self._distances.items():
+                depths = kernel.lengthscale.new_tensor(generator.random(kernel.lengthscale.shape[-1]))
+                start_parameter(kernel, "lengthscale", distances.lengthscale(depths), overwrite=True)
+
+        count = sum(kernel.lengthscale.numel() for kernel in self._distances)
+        is_rugged = count >= MANY_LENGTHSCALES and num_rows <= FEW_ROWS
+        return [partial(scatter, seed) for seed in range(NUM_SCATTERED if is_rugged else 0)]
 
     @torch.no_grad()
     def retreats(self) -> list[list[Move]]:
@@ -260,6 +275,8 @@ def climb_from_best_start(optimizer: Optimizer, objective: Objective | None = No
         moves = [move for _, move in sorted(starts, key=lambda start: -start[0])]
         for move in [partial(vector.set, given)] * (is_set or not moves) + moves:
             contest.climb(move)
+        for move in landscape.scatterings(optimizer.num_rows):
+            contest.climb(partial(_in_turn, [partial(vector.set, fresh), move]))
         _restart_degenerate(contest, landscape)
     if any(period.requires_grad for period in periods):
         optimizer.measure_curvature(objective)

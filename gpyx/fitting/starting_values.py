@@ -108,7 +108,7 @@ class Distances(NamedTuple):
         """Of the longest start to the shortest."""
         return (self.lengthscale(0.0) / self.lengthscale(1.0)).max().item()
 
-    def lengthscale(self, depth: float, column: int | None = None) -> Tensor:
+    def lengthscale(self, depth: float | Tensor, column: int | None = None) -> Tensor:
         """From the first lengthscale at depth 0 to two spacings at 1; or so for one column, the rest long."""
         longest = _FIRST_WIDTH * self.spread
         # Along one column alone, the rows lie much closer.
