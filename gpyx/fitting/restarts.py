@@ -275,8 +275,8 @@ def climb_from_best_start(optimizer: Optimizer, objective: Objective | None = No
         moves = [move for _, move in sorted(starts, key=lambda start: -start[0])]
         for move in [partial(vector.set, given)] * (is_set or not moves) + moves:
             contest.climb(move)
-        for move in landscape.scatterings(optimizer.num_rows):
-            contest.climb(partial(_in_turn, [partial(vector.set, fresh), move]))
+        for scatter in landscape.scatterings(optimizer.num_rows):
+            contest.climb(partial(_in_turn, [partial(vector.set, fresh), scatter]))
         _restart_degenerate(contest, landscape)
     if any(period.requires_grad for period in periods):
         optimizer.measure_curvature(objective)

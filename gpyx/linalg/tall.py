@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gpyx.guards.adjoints import Adjoint, Plain
 from gpyx.linalg.triangular import MIN_COMPILED_MULTIPLICATIONS, can_tile, tiled
+from gpyx.parallel.memory import host_array
 from gpyx.parallel.threads import share_chunks
 
 _ROWS_PER_CHUNK = 384
@@ -39,9 +40,11 @@ class _Product(Adjoint):
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
     chunks = [slice(start, start + _ROWS_PER_CHUNK) for start in range(0, max(left.shape), _ROWS_PER_CHUNK)]
     if len(left) < len(right):
-        parts = share_chunks(lambda share: sum(tiled(left[:, k], right[k], "FULL") for k in share), chunks)
+        parts: list[Any] = share_chunks(
+            lambda share: sum(tiled(left[:, k], right[k], "FULL") for k in share), chunks
+        )
         return torch.stack(parts).sum(0)
-    result, right = left.new_empty(len(left), right.shape[1]), right.contiguous()
+    result, right = host_array(len(left), right.shape[1]), right.contiguous()
 
     def fill(share: Iterable[slice]) -> None:
         for rows in share:

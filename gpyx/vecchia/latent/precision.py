@@ -14,6 +14,7 @@ from linear_operator.utils.errors import NotPSDError
 from torch import Tensor
 
 from gpyx.guards.adjoints import Adjoint
+from gpyx.parallel.memory import host_array
 from gpyx.vecchia.backends.choice import is_worth_compiling
 from gpyx.vecchia.backends.pattern import HOST, Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
@@ -136,9 +137,8 @@ def solve(factor: Factor, pattern: Pattern, weights: Tensor, columns: Tensor) ->
 def joined(conditionals: Tensor, observations: Tensor, factor: Tensor | float = 1.0) -> Tensor:
     """`factor * conditionals`, `(n, width)`, above `observations`, whose rows are padded with zeros."""
     n, width = conditionals.shape
-    # NumPy asks for huge pages. On torch's small ones, touching the memory takes longer than the algebra.
     shape = (2 * n, width)
-    result = torch.from_numpy(np.zeros(shape)) if conditionals.is_cpu else conditionals.new_zeros(shape)
+    result = host_array(*shape, is_zero=True) if conditionals.is_cpu else conditionals.new_zeros(shape)
     torch.mul(conditionals, factor, out=result[:n])
     result[n:, : observations.shape[1]] = observations
     return result

@@ -3,12 +3,15 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gpyx.parallel.compiler import floats, inlined
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, total
+
+_HAS_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def whole_lanes(features: Tensor | None) -> ndarray:
@@ -39,12 +42,27 @@ def four_products(features: ndarray, start: int, starts: Any) -> Any:
 @inlined
 def sixteen_products(features: ndarray, left: Any, right: Any) -> Any:
     """Of four rows with four others, which shares each load among four products."""
+    if not _HAS_WIDE_REGISTERS:
+        # Sixteen sums would not fit in the registers of AVX2.
+        p, q = _two_by_two(features, left[:2], right[:2]), _two_by_two(features, left[:2], right[2:])
+        r, s = _two_by_two(features, left[2:], right[:2]), _two_by_two(features, left[2:], right[2:])
+        return p[:2] + q[:2] + p[2:] + q[2:] + r[:2] + s[:2] + r[2:] + s[2:]
     a = b = c = d = _zeros()
     for step in range(features.shape[1] // LANES):
         own, others = _load_four(features, left, step), _load_four(features, right, step)
         a, b = _add_products(a, own[0], others), _add_products(b, own[1], others)
         c, d = _add_products(c, own[2], others), _add_products(d, own[3], others)
     return _totals(a) + _totals(b) + _totals(c) + _totals(d)
+
+
+@inlined
+def _two_by_two(features: ndarray, left: Any, right: Any) -> Any:
+    a, b, c, d = _zeros()
+    for step in range(features.shape[1] // LANES):
+        x, y = load(features, left[0] + step), load(features, left[1] + step)
+        u, v = load(features, right[0] + step), load(features, right[1] + step)
+        a, b, c, d = a + x * u, b + x * v, c + y * u, d + y * v
+    return _totals((a, b, c, d))
 
 
 @inlined

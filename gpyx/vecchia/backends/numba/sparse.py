@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
+from gpyx.parallel.memory import host_array
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, total
 from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
 from gpyx.vecchia.backends.pattern import HOST, Pattern
@@ -18,14 +19,13 @@ _TILE = _VECTORS_PER_TILE * LANES
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
-    # Torch starts its arrays on a cache line, and NumPy does not.
-    result = columns.new_empty(len(weights), columns.shape[1], dtype=torch.float64)
+    result = host_array(len(weights), columns.shape[1])
     in_threads(_multiply, *_arguments(pattern, columns), floats(weights), floats(columns), result.numpy())
     return result.to(columns)
 
 
 def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
-    result = columns.new_zeros(size, columns.shape[1], dtype=torch.float64)
+    result = host_array(size, columns.shape[1], is_zero=True)
     arguments = *_arguments(pattern, columns), floats(weights), floats(columns)
     in_turn(_multiply_transposed, *arguments, result.numpy())
     return result.to(columns)
@@ -92,11 +92,19 @@ def _multiply(
     for row in range(np.uint64(start), np.uint64(stop)):
         if _fills_lanes(columns):
             size = columns.shape[1] // LANES
-            for vector in range(size):
-                lanes = broadcast(0.0)
+            # Four sums at a time keep the pipelines full. Past the end they repeat the last vector.
+            for i0 in range(0, size, 4):
+                i1, i2, i3 = min(i0 + 1, size - 1), min(i0 + 2, size - 1), min(i0 + 3, size - 1)
+                s0 = s1 = s2 = s3 = broadcast(0.0)
                 for k in range(lengths[row]):
-                    lanes += load(columns, indices[row, k] * size + vector) * weights[row, k]
-                store(result, np.int64(row) * size + vector, lanes)
+                    other, weight = indices[row, k] * size, weights[row, k]
+                    s0, s1 = s0 + load(columns, other + i0) * weight, s1 + load(columns, other + i1) * weight
+                    s2, s3 = s2 + load(columns, other + i2) * weight, s3 + load(columns, other + i3) * weight
+                own = np.int64(row) * size
+                store(result, own + i0, s0)
+                store(result, own + i1, s1)
+                store(result, own + i2, s2)
+                store(result, own + i3, s3)
             continue
         for column in range(columns.shape[1]):
             value = 0.0
