@@ -14,7 +14,7 @@ from benchmarks.vecchia import compare, peer
 from benchmarks.vecchia_family import fitted, random_field
 
 GROUPED_ROWS, LEFT_OUT_ROWS, HOUSES = 50_000, 100_000, 25_357
-PEER_SECONDS = 300
+PEER_SECONDS = 240
 COVARIATES = ["age", "TLA", "lotsize", "rooms", "wall", "garage"]
 REGIONS = {
     "tropics": (20, 380, -15, 15),
@@ -53,6 +53,8 @@ def _peer_with_groups(table, y, n):
     x, labels, ones = table[:, :2], table[:, 2].astype(int), np.ones((len(y), 1))
     other = peer(x[:n], group_data=labels[:n], gp_approx="vecchia_latent")
     seconds, _ = timed(lambda: other.fit(y[:n], X=ones[:n]))
+    print(f"GPBoost, {seconds:.1f} s", flush=True)
+    other.set_prediction_data(nsim_var_pred=100)
     new = other.predict(gp_coords_pred=x[n:], group_data_pred=labels[n:], X_pred=ones[n:], predict_var=True)
     return seconds, new["mu"], new["var"]
 

@@ -38,6 +38,8 @@ def beside_gpboost(simulate, ours, theirs, observed, trials=None):
     )
     their_time, _ = timed(lambda: other.fit(y / (trials or 1), X=np.ones((N, 1))))
     compare(f"Fit, n = {N:,}", our_time, their_time)
+    # By default its variances take longer than its fit.
+    other.set_prediction_data(nsim_var_pred=100)
     rows = {"gp_coords_pred": new_x, "X_pred": np.ones((TEST_ROWS, 1)), "predict_var": True}
     losses = (
         -each.log_density(new_y).mean() for each in (model.predict(new_x, **per_row), observed(other, rows))
