@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import gpytorch
 import pytest
 import torch
 from gpytorch.kernels import LinearKernel, PolynomialKernel, RBFKernel, ScaleKernel
@@ -132,6 +133,17 @@ def test_conjugate_gradients_give_the_exact_mean_and_its_gradient(unit):
     means = [StockGP(x, unit * y, k, noise=0.01 * unit**2).eval()(new_x).mean for k in (ours, kernel)]
     assert_near(*means, 1e-4)
     assert_near(*(torch.autograd.grad(mean.sum(), new_x)[0] for mean in means), 1e-3)
+
+
+def test_a_forecast_under_a_trend_of_vast_variance_is_near_the_exact_one():
+    x = torch.linspace(0, 40, 2500, dtype=torch.float64).unsqueeze(-1)
+    y = 0.02 * x[:, 0] ** 2 + (1.5 * x[:, 0]).sin() + 0.5 * torch.randn(2500)
+    trend = ScaleKernel(RBFKernel()).double().initialize(outputscale=1e7, **{"base_kernel.lengthscale": 30.0})
+    kernel, new_x = trend + matern(0.5, 0.02, 0.3), 40 + x[::100] / 8
+    with torch.no_grad(), gpytorch.settings.max_cholesky_size(2500):
+        ours, exact = (StockGP(x, y, k).eval()(new_x) for k in (gpyx.VecchiaKernel(kernel), kernel))
+        assert ((ours.mean - exact.mean).abs() < 0.3 * exact.stddev).all()
+        assert_each_near(ours.stddev, exact.stddev, 0.15)
 
 
 @pytest.mark.parametrize("n", [5, 256, 700])

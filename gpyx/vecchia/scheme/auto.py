@@ -31,8 +31,8 @@ RANKS = (0, 32, 64, 128, 256, 512)
 ROWS_PER_KNOT, MAX_KNOT_WORK = 4, 2**36
 """The budget for u knots: at most n / 4, and n u^2 at most this, which is 256 for a million rows."""
 
-FREE_KNOT_WORK = 2**29
-"""An n u^2 that takes a fraction of a second."""
+FREE_KNOT_WORK, FREE_KNOT_WORK_FOR_SUMS = 2**29, 2**33
+"""An n u^2 that takes a fraction of a second; and a few seconds, since each term needs knots of its own."""
 
 MAX_SELECTION_ROWS, MAX_SELECTION_ROWS_UNCOMPILED = 200_000, 20_000
 """The budget for selection: under a sum of stationary terms, and under any other kernel."""
@@ -80,7 +80,8 @@ def rank_for_gaps(problem: Problem, error: float | None) -> int:
     """
     n, profiles = len(problem.x), [term.profile for term in problem.kernel.terms(problem.x[:1]) or ()]
     screens = profiles == [MATERN_12] and error is not None and error < TOLERANCE / 10
-    return 0 if screens else max(rank for rank in _ranks(n) if n * rank**2 <= FREE_KNOT_WORK)
+    work = FREE_KNOT_WORK_FOR_SUMS if len(profiles) > 1 else FREE_KNOT_WORK
+    return 0 if screens else max(rank for rank in _ranks(n) if n * rank**2 <= work)
 
 
 def prediction_remedy(

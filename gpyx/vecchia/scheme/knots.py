@@ -21,6 +21,10 @@ from gpyx.vecchia.factor.covariance import MemberKernel
 NUGGET = 1e-8
 """The share of its variance that a knot leaves unexplained, which keeps the rest clear of rounding."""
 
+LEAST_NUGGET, NUGGET_PER_SQUARE = 1e-12, 1e-14
+"""For a term of a sum: a trend's variance can be 10^8 times the others', which must not drown in what is left
+of it. Its rounding grows with the points' squared distance from their centre, in lengthscales."""
+
 ROWS_PER_KNOT, MIN_POOL = 8, 4096
 """Knots are drawn from a random pool of this many rows for each."""
 
@@ -41,7 +45,8 @@ class Knots:
         self._kernel, self._points, self.rank = kernel, points, sum(map(len, points.values()))
         matrix = torch.block_diag(*(_cross(kernel, part, own, own) for part, own in points.items()))
         self.variance = matrix.diagonal().mean().detach()
-        added = NUGGET * matrix.diagonal() if noise is None else noise
+        shares = torch.cat([_nugget(kernel, part, own).expand(len(own)) for part, own in points.items()])
+        added = shares * matrix.diagonal() if noise is None else noise
         # Zero features round the count up to whole SIMD vectors.
         self.whitener = pad(
             lower_inverse(jittered_cholesky(matrix + added.diag())[0]), (0, 0, 0, -self.rank % _ALIGNMENT)
@@ -73,6 +78,14 @@ def _cross(kernel: MemberKernel, part: int, points: Tensor, x: Tensor) -> Tensor
         if part
         else kernel.cross(points, x)
     )
+
+
+@torch.no_grad()
+def _nugget(kernel: MemberKernel, part: int, points: Tensor) -> Tensor:
+    if not part:
+        return points.new_full((), NUGGET, dtype=torch.float64)
+    squares = (kernel.terms(points) or [])[part - 1].coordinates.square().sum(-1)
+    return (NUGGET_PER_SQUARE * squares.max()).clamp(LEAST_NUGGET, NUGGET)
 
 
 def features_at(knots: Knots | None, x: Tensor) -> Tensor | None:
@@ -116,11 +129,12 @@ def _pivots(problem: Problem, part: int, order: Tensor, most: int) -> Iterator[t
     # A row with far more noise than most tells little, so knots need not explain it.
     worth = (noise.median() / noise).nan_to_num(1.0).clamp(NUGGET, 1)
     features, left = variances.new_empty(0, len(pool)), variances.clone()
-    while (chances := (worth * left * (left > 10 * NUGGET * variances)).cpu().numpy()).any():
+    nuggets = _nugget(kernel, part, x) * variances
+    while (chances := (worth * left * (left > 10 * nuggets)).cpu().numpy()).any():
         draws = generator.choice(len(pool), _DRAWS_PER_ROUND, p=chances / chances.sum())
         rows = torch.from_numpy(draws).to(pool.device)
         covariances = _cross(kernel, part, x[rows], x) - features[:, rows].mT @ features
-        block = covariances[:, rows] + (NUGGET * variances[rows]).diag()
+        block = covariances[:, rows] + nuggets[rows].diag()
         kept = _accepted(block.cpu().numpy(), draws, generator)
         lower = jittered_cholesky(block[kept][:, kept])[0]
         new = torch.linalg.solve_triangular(lower, covariances[kept], upper=False)
