@@ -99,20 +99,32 @@ def _finish(optimizer: Optimizer, kernel: VecchiaKernel) -> FitResult:
     if start is None or all(scheme.is_plain for scheme in kernel.plans.latest):
         result = optimizer.result(climb_to_end(optimizer))
     else:
-        result = optimizer.result(_climb_dearly(optimizer, start))
+        result = optimizer.result(_climb_dearly(optimizer, kernel, start))
     return replace(result, approximation_error=approximation_error(model)) if is_measurable else result
 
 
-def _climb_dearly(optimizer: Optimizer, value: float) -> bool:
-    """From the objective `value`. The scheme is chosen again only after a gain above its own error."""
-    error = approximation_error(optimizer.model)
+def _climb_dearly(optimizer: Optimizer, kernel: VecchiaKernel, value: float) -> bool:
+    """From the objective `value`. Only a scheme that is chosen afresh can confirm a gain.
+
+    Under fixed neighbours, a vast smooth term acts as a local regression, which the exact GP cannot follow.
+    """
+    error, vector = approximation_error(optimizer.model), ParameterVector(optimizer.model)
     tolerance = optimizer.tolerance * min(max(optimizer.num_rows * error, 1.0), MAX_SLACK)
     for _ in range(MAX_DEAR_ROUNDS):
-        with holding_plans(optimizer.model) as (kernel, *_):
-            start, (value, converged) = value, optimizer.maximize(tolerance=tolerance)
-            is_stale = kernel.is_stale() and value - start > error
-            if not (is_stale or (converged and leave_plateaus(optimizer, is_final=True))):
-                break
+        start = vector.get()
+        with holding_plans(optimizer.model):
+            converged = optimizer.maximize(tolerance=tolerance)[1]
+            has_left = converged and leave_plateaus(optimizer, is_final=True)
+            is_stale = kernel.is_stale()
+        kernel.eval()
+        gain = optimizer.probe() - value
+        kernel.train()
+        if is_stale and gain < -error:
+            vector.set(start)
+            break
+        if not (has_left or (is_stale and gain > error)):
+            break
+        value += gain
     return converged
 
 

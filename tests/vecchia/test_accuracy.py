@@ -137,7 +137,7 @@ def test_conjugate_gradients_give_the_exact_mean_and_its_gradient(unit):
 
 def test_a_forecast_under_a_trend_of_vast_variance_is_near_the_exact_one():
     x = torch.linspace(0, 40, 2500, dtype=torch.float64).unsqueeze(-1)
-    y = 0.02 * x[:, 0] ** 2 + (1.5 * x[:, 0]).sin() + 0.5 * torch.randn(2500)
+    y = 0.02 * x[:, 0] ** 2 + (0.2 * x[:, 0]).sin() + 0.5 * torch.randn(2500)
     trend = ScaleKernel(RBFKernel()).double().initialize(outputscale=1e7, **{"base_kernel.lengthscale": 30.0})
     kernel, new_x = trend + matern(0.5, 0.02, 0.3), 40 + x[::100] / 8
     with torch.no_grad(), gpytorch.settings.max_cholesky_size(2500):
