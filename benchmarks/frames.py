@@ -14,7 +14,7 @@ from benchmarks.vecchia import compare, peer
 from benchmarks.vecchia_family import fitted, random_field
 
 GROUPED_ROWS, LEFT_OUT_ROWS, HOUSES = 50_000, 100_000, 25_357
-PEER_SECONDS = 240
+PEER_SECONDS = 200
 COVARIATES = ["age", "TLA", "lotsize", "rooms", "wall", "garage"]
 REGIONS = {
     "tropics": (20, 380, -15, 15),

@@ -260,7 +260,9 @@ class VecchiaKernel(ApproximationKernel):
 
     @property
     def _request(self) -> Request:
-        return choices.request_for(self.plans.rule, self.rank, self.variant, self.prediction, self._count)
+        return choices.request_for(
+            self.plans.rule, self.rank, self.variant, self.prediction, self._count, self._latest
+        )
 
     def _schemes(self, batch: Batch) -> list[Scheme]:
         return self.plans.get(list(batch), self._wish, is_exact=not self.training)
