@@ -19,7 +19,7 @@ from torch import Tensor
 from gpyx.guards.checks import MAX_DENSE_ENTRIES
 from gpyx.linalg.indexing import principal_block
 from gpyx.linalg.triangular import lower_inverse
-from gpyx.vecchia.backends.pattern import Pattern
+from gpyx.vecchia.backends.pattern import HOST, Pattern
 from gpyx.vecchia.backends.torch.sparse import to_scipy
 
 MAX_FACTOR_ENTRIES = MAX_DENSE_ENTRIES // 2
@@ -50,7 +50,22 @@ class _Structure:
         self.order = order[labels.argsort()]
         self.positions = self.order.argsort()
         self.panels = _panels([labels[below[column]] for column in labels.argsort()])
-        self.lower = sparse.tril(whole[self.order][:, self.order], format="csc")
+        self.shares = _shares(self.panels, torch.from_numpy(self.positions), pattern)
+
+
+def _shares(panels: list[_Panel], positions: Tensor, pattern: Pattern) -> list[tuple[Tensor, Tensor]]:
+    """For each panel, some rows of the pattern and the places of their entries in its front.
+
+    A row's entries are linked to each other in the precision, so the front of the first holds them all.
+    """
+    columns = positions[pattern.indices.where(pattern.is_entry, pattern.indices[:, :1])]
+    firsts, rows = columns.amin(1).sort()
+    starts = torch.tensor([panel.start for panel in reversed(panels)], device=HOST)
+    by_panel = rows.tensor_split(torch.searchsorted(firsts, starts[1:]))[::-1]
+    return [
+        (own, torch.searchsorted(torch.from_numpy(panel.front), columns[own]))
+        for panel, own in zip(panels, by_panel, strict=True)
+    ]
 
 
 def _rows_below(upper: sparse.csr_array) -> list[np.ndarray]:
@@ -117,16 +132,16 @@ class FilledFactor:
         if _Structure not in pattern.cache:
             pattern.cache[_Structure] = _Structure(pattern)
         self._pattern, self._structure = pattern, pattern.cache[_Structure]
-        self._prior = to_scipy(pattern, weights, len(weights))[:, self._structure.order]
-        diagonal = sparse.diags_array(precisions.numpy()[self._structure.order])
-        precision = sparse.tril(self._prior.T @ self._prior + diagonal, format="csc")
+        self._weights = weights.where(pattern.is_entry, 0.0)
+        precisions = precisions[torch.from_numpy(self._structure.order)]
         panels, updates = self._structure.panels, defaultdict[int, list[tuple[np.ndarray, Tensor]]](list)
         # For each panel, the factor's triangle on its columns and the rows below that.
         self._blocks = deque[tuple[Tensor, Tensor]]()
         for number, panel in reversed(list(enumerate(panels))):
             size, k = len(panel.front), panel.stop - panel.start
-            front, (entries, where) = torch.from_numpy(np.zeros((size, size))), _locate(precision, panel)
-            front.numpy()[where] = precision.data[entries]
+            prior = self._prior_rows(number)
+            front = prior.T @ prior
+            front.diagonal()[:k] += precisions[panel.start : panel.stop]
             for rows, update in updates.pop(number, []):
                 places = torch.from_numpy(panel.front.searchsorted(rows))
                 spread = update.new_zeros(len(rows), size).scatter_(1, places.expand_as(update), update)
@@ -138,6 +153,12 @@ class FilledFactor:
             updates[panel.parent].append((panel.front[k:], front[k:, k:].addmm(tail, tail.T, alpha=-1)))
             self._blocks.appendleft((head, tail))
         self.logdet = 2 * float(torch.cat([head.diagonal() for head, _ in self._blocks]).log().sum())
+
+    def _prior_rows(self, number: int) -> Tensor:
+        """A panel's share of the rows of A, dense on its front."""
+        rows, places = self._structure.shares[number]
+        size = len(self._structure.panels[number].front)
+        return self._weights.new_zeros(len(rows), size).scatter_add_(1, places, self._weights[rows])
 
     def solve(self, columns: Tensor) -> Tensor:
         result = torch.from_numpy(columns.numpy()[self._structure.order])
@@ -163,19 +184,8 @@ class FilledFactor:
 
     @cached_property
     def selected_inverse(self) -> tuple[Tensor, Tensor]:
-        pattern, positions = self._pattern, self._structure.positions
-        lower = self._structure.lower.copy()
-        self._invert_into(lower)
-        inverse = sparse.csr_array(lower + sparse.triu(lower.T, 1))
-        is_entry = pattern.is_entry.numpy()
-        product = np.zeros(is_entry.shape)
-        product[is_entry] = (self._prior @ inverse)[
-            is_entry.nonzero()[0], positions[pattern.indices.numpy()[is_entry]]
-        ]
-        return torch.from_numpy(lower.diagonal()[positions]), torch.from_numpy(product)
-
-    def _invert_into(self, lower: sparse.csc_array) -> None:
-        """Overwrite `lower` with those entries of the inverse: Takahashi's recursion on dense panels."""
+        """By Takahashi's recursion on dense panels."""
+        variances, product = self._weights.new_empty(len(self._weights)), torch.empty_like(self._weights)
         panels, fronts = self._structure.panels, dict[int, Tensor]()
         last_child = {panel.parent: number for number, panel in enumerate(panels)}
         for number, (panel, (head, tail)) in enumerate(zip(panels, self._blocks, strict=True)):
@@ -190,14 +200,10 @@ class FilledFactor:
             front[k:, :k] = front[k:, k:] @ gain
             front[:k, k:] = front[k:, :k].T
             front[:k, :k] = head.T @ head + gain.T @ front[k:, :k]
-            entries, where = _locate(lower, panel)
-            lower.data[entries] = front.numpy()[where]
+            variances[panel.start : panel.stop] = front.diagonal()[:k]
+            rows, places = self._structure.shares[number]
+            product[rows] = (self._prior_rows(number) @ front).gather(1, places)
             if number in last_child:
                 fronts[number] = front
-
-
-def _locate(matrix: sparse.csc_array, panel: _Panel) -> tuple[slice, tuple[np.ndarray, np.ndarray]]:
-    """The entries of a lower triangle in the panel's columns, and their places in its front."""
-    bounds = matrix.indptr[panel.start : panel.stop + 1]
-    entries, columns = slice(bounds[0], bounds[-1]), np.arange(len(bounds) - 1).repeat(np.diff(bounds))
-    return entries, (panel.front.searchsorted(matrix.indices[entries]), columns)
+        positions = torch.from_numpy(self._structure.positions)
+        return variances[positions], product.where(self._pattern.is_entry, 0.0)
