@@ -72,10 +72,10 @@ def _exact_with_constant_mean(model, x, y, new_x):
 
 
 def exact_means(folder):
-    """kin40k under an RBF kernel: the fit, and then each kind of prediction."""
+    """kin40k under Matern 3/2: the fit, and then each kind of prediction."""
     x, y, new_x, new_y = load(folder, "kin40k")
-    model = gpyx.VecchiaGP(x, y, ScaleKernel(RBFKernel(ard_num_dims=8)))
-    print(f"Fit: {timed(lambda: gpyx.fit(model))[0]:.1f} s, noise {model.noise.item():.4f}")
+    model = gpyx.VecchiaGP(x, y, ScaleKernel(MaternKernel(1.5, ard_num_dims=8)))
+    print(f"Fit: {timed(lambda: gpyx.fit(model))[0]:.1f} s, noise {model.noise.item():.2g}")
     for kind in "multiscale", "exact":
         model.covar_module.prediction = kind
         seconds, report = timed(lambda: _predict(model, new_x, new_y))

@@ -10,16 +10,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from linear_operator.utils import linear_cg
 from torch import Tensor
 
 from gpyx.groups.intercepts import signed_sets
 from gpyx.guards.adjoints import Adjoint
 from gpyx.linalg.entries import Entries
+from gpyx.linalg.iterative import conjugate_gradients
 from gpyx.observations.smoothers import Prior, Smoother
 
 NUM_PROBES = 16
-CG_TOLERANCE, MAX_CG_STEPS = 1e-7, 500
+CG_TOLERANCE = 1e-7
 
 
 class WithIntercepts(NamedTuple):
@@ -83,10 +83,7 @@ class InterceptSmoother:
         def product(scaled: Tensor) -> Tensor:
             return scales * (scales * scaled + self._pull(self._design.times(scales * scaled)))
 
-        # The solver's own guard against division by zero is too large for a small residual.
-        return scales * linear_cg(
-            product, scales * right, tolerance=CG_TOLERANCE, max_iter=MAX_CG_STEPS, eps=1e-100
-        )
+        return scales * conjugate_gradients(product, scales * right, CG_TOLERANCE)
 
 
 class _Correction(Adjoint):

@@ -130,9 +130,17 @@ def test_conjugate_gradients_give_the_exact_mean_and_its_gradient(unit):
     (x, y), new_x = wave(700, 6), wave(20, 6, seed=1)[0].requires_grad_()
     kernel = matern(2.5, 0.7, unit**2)
     ours = gpyx.VecchiaKernel(kernel, 10, neighbors="nearest", rank=16, prediction="exact")
-    means = [StockGP(x, unit * y, k, noise=0.01 * unit**2).eval()(new_x).mean for k in (ours, kernel)]
+    with gpytorch.settings.eval_cg_tolerance(1e-4):
+        means = [StockGP(x, unit * y, k, noise=0.01 * unit**2).eval()(new_x).mean for k in (ours, kernel)]
     assert_near(*means, 1e-4)
     assert_near(*(torch.autograd.grad(mean.sum(), new_x)[0] for mean in means), 1e-3)
+
+
+def test_the_default_tolerance_leaves_the_exact_means_a_hundredth_of_a_deviation_off():
+    (x, y), new_x, kernel = wave(700, 6), wave(100, 6, seed=1)[0], matern(2.5, 1.5)
+    ours = gpyx.VecchiaKernel(kernel, 5, neighbors="nearest", prediction="exact")
+    ours, exact = (StockGP(x, y, k, noise=0.01).eval()(new_x) for k in (ours, kernel))
+    assert ((ours.mean - exact.mean) / exact.stddev).square().mean().sqrt() < 0.01
 
 
 def test_a_forecast_under_a_trend_of_vast_variance_is_near_the_exact_one():

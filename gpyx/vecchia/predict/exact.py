@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
-from linear_operator.utils import linear_cg
+from gpytorch import settings
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import CrossKernel, cross_kernel
+from gpyx.linalg.iterative import conjugate_gradients
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.conditionals import joined_terms
@@ -21,11 +22,6 @@ from gpyx.vecchia.scheme.operator import Covariance
 
 MAX_CG_ROWS = 2**18
 """One step then evaluates 34 billion kernel entries, which takes one to three minutes."""
-
-CG_TOLERANCE, MAX_CG_STEPS = 1e-4, 500
-"""The residual's length over that of the targets, both whitened by the approximation.
-
-The approximation predicts that residual, so about this share of its own error remains."""
 
 _STRIP_ROWS = 512
 _ENTRIES_PER_PRODUCT = 2**22
@@ -56,6 +52,9 @@ class DensePosterior(MemberPosterior):
 class ExactMeans(MemberPosterior):
     """The exact GP's mean, with an approximation's covariance. Cost: O(n^2) a step, and O(n) a new row.
 
+    The steps end when the whitened residual is GPyTorch's `eval_cg_tolerance` of the targets. The
+    approximation predicts that residual, so about this share of its own error remains.
+
     Args:
         targets: `(c, n, k)`.
         preconditioner: An approximate covariance of the rows.
@@ -71,13 +70,13 @@ class ExactMeans(MemberPosterior):
     ) -> None:
         columns, (_, x, noise, _) = side_by_side(targets), problem
         whiten, restore = preconditioner.inv_root_transposed, preconditioner.inv_root
+
+        def product(z: Tensor) -> Tensor:
+            return whiten(_times_covariance(problem, restore(z)))
+
         with torch.no_grad():
-            # The solver's own guard against division by zero is too large for a small residual.
-            options = {"tolerance": CG_TOLERANCE, "max_iter": MAX_CG_STEPS, "eps": 1e-100}
             solution = restore(
-                linear_cg(
-                    lambda z: whiten(_times_covariance(problem, restore(z))), whiten(columns), **options
-                )
+                conjugate_gradients(product, whiten(columns), settings.eval_cg_tolerance.value())
             )
         if torch.is_grad_enabled():
             explained = _times_kernel(problem, x, solution) + noise.unsqueeze(-1) * solution

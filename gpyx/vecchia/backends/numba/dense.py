@@ -8,7 +8,7 @@ from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.vecchia.backends.interface import Terms
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, total
 from gpyx.vecchia.backends.numba.pieces import in_threads
-from gpyx.vecchia.backends.numba.terms import TermArrays, profile_on_lanes
+from gpyx.vecchia.backends.numba.terms import TermArrays, add_term
 
 _VECTORS = 32
 _TILE = _VECTORS * LANES
@@ -36,18 +36,19 @@ def _covariances(
     """Between one row of the tile `own` and all rows of the tile `other`."""
     points = terms.coordinates
     for term in range(len(terms.profiles)):
-        for column in range(terms.bounds[term], terms.bounds[term + 1]):
-            first, centre = (other * points.shape[1] + column) * _VECTORS, points[own, column, row]
-            is_later = column > terms.bounds[term]
-            for k in range(_VECTORS):
-                difference = load(points, first + k) - centre
-                store(
-                    squares, k, (load(squares, k) if is_later else broadcast(0.0)) + difference * difference
-                )
-        profile, variance = terms.profiles[term], terms.variances[term]
-        for k in range(_VECTORS):
-            value = profile_on_lanes(profile, load(squares, k))[0] * variance
-            store(values, k, load(values, k) + value if term else value)
+        # Four sums at a time stay in the registers.
+        for k in range(0, _VECTORS, 4):
+            a = b = c = d = broadcast(0.0)
+            for column in range(terms.bounds[term], terms.bounds[term + 1]):
+                first, centre = (other * points.shape[1] + column) * _VECTORS + k, points[own, column, row]
+                p, q = load(points, first) - centre, load(points, first + 1) - centre
+                r, s = load(points, first + 2) - centre, load(points, first + 3) - centre
+                a, b, c, d = a + p * p, b + q * q, c + r * r, d + s * s
+            store(squares, k, a)
+            store(squares, k + 1, b)
+            store(squares, k + 2, c)
+            store(squares, k + 3, d)
+        add_term(terms, term, (_VECTORS, 0, False), values, squares, squares)
 
 
 @compiled

@@ -10,7 +10,7 @@ from gpyx.vecchia.backends.interface import Blocks, Terms
 from gpyx.vecchia.backends.numba.features import four_products, four_rows, whole_lanes
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
 from gpyx.vecchia.backends.numba.pieces import in_threads
-from gpyx.vecchia.backends.numba.terms import TermArrays, profile_on_lanes
+from gpyx.vecchia.backends.numba.terms import TermArrays, add_term
 from gpyx.vecchia.backends.pattern import MIN_CANDIDATE_VARIANCE, SELECTION_TIE
 
 
@@ -27,19 +27,24 @@ def select(blocks: Blocks, terms: Terms, count: int) -> Tensor:
 
 @inlined
 def _covariances(
-    terms: TermArrays, features: ndarray, members: ndarray, local: ndarray, own: int, result: ndarray
+    terms: TermArrays,
+    features: ndarray,
+    members: ndarray,
+    local: ndarray,
+    squares: ndarray,
+    own: int,
+    result: ndarray,
 ) -> None:
     """Of the variable `own` with all `members`, whose coordinates are `local`, after the features."""
-    stride = len(local) // terms.coordinates.shape[1]
-    for vector in range(-(-len(members) // LANES)):
-        value = broadcast(0.0)
-        for term in range(len(terms.profiles)):
+    stride, count = len(squares), -(-len(members) // LANES)
+    for term in range(len(terms.profiles)):
+        for vector in range(count):
             squared = broadcast(0.0)
             for column in range(terms.bounds[term], terms.bounds[term + 1]):
                 difference = load(local, column * stride + vector) - terms.coordinates[own, column]
                 squared += difference * difference
-            value += profile_on_lanes(terms.profiles[term], squared)[0] * terms.variances[term]
-        store(result, vector, value)
+            store(squares, vector, squared)
+        add_term(terms, term, (count, 0, False), result, squares, squares)
     for first in range(0, len(members) if features.shape[1] else 0, 4):
         starts = four_rows(members, first, len(members) - 1, features)
         products = four_products(features, own * (features.shape[1] // LANES), starts)
@@ -63,13 +68,14 @@ def _select(
     count, stride = result.shape[1], -(-indices.shape[1] // LANES)
     local, factor = scratch(terms.coordinates.shape[1] * stride), scratch(count * stride).reshape(count, -1)
     left, floor, with_own = scratch(3 * stride).reshape(3, -1)
+    squares = scratch(stride)
     for row in range(start, stop):
         members = indices[row, : lengths[row]]
         for k, member in enumerate(members):
             left[k], floor[k] = variances[member], floors[member]
             for column in range(terms.coordinates.shape[1]):
                 local[column * stride + k // LANES, k % LANES] = terms.coordinates[member, column]
-        _covariances(terms, features, members, local, members[0], with_own)
+        _covariances(terms, features, members, local, squares, members[0], with_own)
         for step in range(count):
             best, most = 0, -1.0
             for k in range(1, len(members)):
@@ -78,7 +84,7 @@ def _select(
             if not best:
                 break
             result[row, step], new, scale = members[best], factor[step], left[best] ** -0.5
-            _covariances(terms, features, members, local, members[best], new)
+            _covariances(terms, features, members, local, squares, members[best], new)
             gain = with_own[best] * scale
             for vector in range(-(-len(members) // LANES)):
                 value = load(new, vector)

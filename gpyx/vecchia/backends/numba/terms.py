@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from gpyx.kernels.profiles import evaluate_profile
+from gpyx.kernels.profiles import MATERN_12, MATERN_32, MATERN_52, RBF, evaluate_profile
 from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.vecchia.backends.interface import Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.numba.blocks import (
@@ -22,7 +22,10 @@ from gpyx.vecchia.backends.numba.blocks import (
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
 from gpyx.vecchia.backends.numba.pieces import in_threads
 
-profile_on_lanes = inlined(evaluate_profile)
+_profile_on_lanes = inlined(evaluate_profile)
+
+type Span = tuple[int, int, bool]
+"""How many entries there are, where they start in `values`, and whether profiles and slopes are kept."""
 
 
 class TermArrays(NamedTuple):
@@ -58,6 +61,36 @@ def _arguments(blocks: Blocks, terms: Terms) -> tuple[int, int, Rows, TermArrays
 
 
 @inlined
+def add_term(
+    terms: TermArrays, term: int, span: Span, sums: ndarray, values: ndarray, slopes: ndarray
+) -> None:
+    """Add a term's covariances to those of the earlier ones, from the squared distances in `values`."""
+    profile, rest = terms.profiles[term], (terms.variances[term], term > 0, span, sums, values, slopes)
+    # Each profile gets a loop of its own, without the branches and register spills of a shared one.
+    if profile == RBF:
+        _add_profile(RBF, *rest)
+    elif profile == MATERN_12:
+        _add_profile(MATERN_12, *rest)
+    elif profile == MATERN_32:
+        _add_profile(MATERN_32, *rest)
+    else:
+        _add_profile(MATERN_52, *rest)
+
+
+@inlined
+def _add_profile(
+    profile: int, variance: float, is_later: bool, span: Span, sums: ndarray, values: ndarray, slopes: ndarray
+) -> None:
+    count, offset, is_kept = span
+    for entry in range(count):
+        value, slope = _profile_on_lanes(profile, load(values, offset + entry))
+        store(sums, entry, (load(sums, entry) if is_later else broadcast(0.0)) + value * variance)
+        if is_kept:
+            store(values, offset + entry, value)
+            store(slopes, offset + entry, slope)
+
+
+@inlined
 def _fill(
     terms: TermArrays,
     size: int,
@@ -85,14 +118,7 @@ def _fill(
                     difference = own - load(local, column + j)
                     earlier = load(values, start + j) if column > low else broadcast(0.0)
                     store(values, start + j, earlier + difference * difference)
-        profile, variance = terms.profiles[term], terms.variances[term]
-        for entry in range(entries):
-            value, slope = profile_on_lanes(profile, load(values, offset + entry))
-            earlier = load(triangle, entry) if term else broadcast(0.0)
-            store(triangle, entry, earlier + value * variance)
-            if is_kept:
-                store(values, offset + entry, value)
-                store(slopes, offset + entry, slope)
+        add_term(terms, term, (entries, offset, is_kept), triangle, values, slopes)
 
 
 @compiled
