@@ -1,54 +1,104 @@
-"""Differentiable products with a matrix of many rows, which the threads share out for `tiled_product`."""
+"""Differentiable products with a matrix of many rows, which the threads share out in chunks.
 
-from collections.abc import Iterable
+Each skips the half of its work that is zero or mirrored. Small matrices, and those on a GPU, take torch's.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpyx.guards.adjoints import Adjoint, Plain
-from gpyx.linalg.triangular import MIN_COMPILED_MULTIPLICATIONS, can_tile, tiled
+from gpyx.linalg.triangular import MIN_COMPILED_MULTIPLICATIONS, can_tile, mirrored, tiled
 from gpyx.parallel.memory import host_array
 from gpyx.parallel.threads import share_chunks
 
 _ROWS_PER_CHUNK = 384
 
 
-def tall_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for matrices. It is fastest if `left` is much longer one way than the other."""
-    is_large = left.numel() * right.shape[1] >= 8 * MIN_COMPILED_MULTIPLICATIONS
-    return _Product.apply(left, right) if is_large and can_tile(left, right) else left @ right
+def whitened_rows(lower: Tensor, wide: Tensor, width: int) -> Tensor:
+    """`(lower @ wide).T` for a triangle `(u, u)` and `(u, n)`, with zero columns added up to `width`."""
+    return _WhitenedRows.apply(width, lower, wide) if _is_large(wide.mT) else _plain_rows(width, lower, wide)
 
 
-class _Product(Adjoint):
+def gram(tall: Tensor) -> Tensor:
+    """`tall.T @ tall`, for `(n, u)`."""
+    return _Gram.apply(tall) if _is_large(tall) else tall.mT @ tall
+
+
+def _is_large(tall: Tensor) -> bool:
+    return tall.numel() * tall.shape[1] > 8 * MIN_COMPILED_MULTIPLICATIONS and can_tile(tall, tall)
+
+
+def _plain_rows(width: int, lower: Tensor, wide: Tensor) -> Tensor:
+    return wide.mT @ pad(lower.tril().mT, (0, width - len(lower)))
+
+
+def _over_chunks(num_rows: int, size: int, work: Callable[[slice, Tensor], object]) -> Tensor:
+    """Call `work` on each chunk of rows, with a square of this size to add to. Returns the squares' sum."""
+
+    def run(share: Iterable[slice]) -> Tensor:
+        total = host_array(size, size, is_zero=True)
+        for rows in share:
+            work(rows, total)
+        return total
+
+    chunks = [slice(start, start + _ROWS_PER_CHUNK) for start in range(0, num_rows, _ROWS_PER_CHUNK)]
+    return torch.stack(share_chunks(run, chunks)).sum(0)
+
+
+class _WhitenedRows(Adjoint):
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
-        ctx.save_for_backward(left, right)
-        return _multiply(left, right)
+    def forward(ctx: Any, width: int, lower: Tensor, wide: Tensor) -> Tensor:
+        ctx.width = width
+        ctx.save_for_backward(lower, wide)
+        result, triangle = host_array(wide.shape[1], width, is_zero=True), lower.tril().contiguous()
+
+        def fill(rows: slice, _: Tensor) -> None:
+            result[rows, : len(lower)] = tiled(triangle, wide[:, rows], "LOWER_LEFT").mT
+
+        _over_chunks(len(result), 0, fill)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, by_product: Tensor) -> tuple[Tensor | None, ...]:
-        left, right = ctx.saved_tensors
-        pairs = zip([(by_product, right.mT), (left.mT, by_product)], ctx.needs_input_grad, strict=True)
-        return tuple(_multiply(*pair) if is_needed else None for pair, is_needed in pairs)
+    def backward(ctx: Any, by_result: Tensor) -> tuple[Tensor | None, ...]:
+        lower, wide = ctx.saved_tensors
+        by_wide, upper = host_array(*wide.shape), lower.tril().mT.contiguous()
+
+        def pull_back(rows: slice, by_lower: Tensor) -> None:
+            cotangent = by_result[rows, : len(lower)].mT.contiguous()
+            by_wide[:, rows] = tiled(upper, cotangent, "UPPER_LEFT")
+            if ctx.needs_input_grad[1]:
+                tiled(cotangent, wide[:, rows], "LOWER_RESULT", by_lower)
+
+        return None, _over_chunks(len(by_result), len(lower), pull_back).tril(), by_wide
 
     @staticmethod
     def plain(ctx: Any) -> Plain:
-        return lambda left, right: (left @ right,), ctx.saved_tensors
+        width = ctx.width
+        return lambda lower, wide: (_plain_rows(width, lower, wide),), ctx.saved_tensors
 
 
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    chunks = [slice(start, start + _ROWS_PER_CHUNK) for start in range(0, max(left.shape), _ROWS_PER_CHUNK)]
-    if len(left) < len(right):
-        parts: list[Any] = share_chunks(
-            lambda share: sum(tiled(left[:, k], right[k], "FULL") for k in share), chunks
-        )
-        return torch.stack(parts).sum(0)
-    result, right = host_array(len(left), right.shape[1]), right.contiguous()
+class _Gram(Adjoint):
+    @staticmethod
+    def forward(ctx: Any, tall: Tensor) -> Tensor:
+        ctx.save_for_backward(tall)
 
-    def fill(share: Iterable[slice]) -> None:
-        for rows in share:
-            tiled(left[rows], right, "FULL", result[rows])
+        def add(rows: slice, total: Tensor) -> None:
+            chunk = tall[rows].mT.contiguous()
+            tiled(chunk, chunk, "LOWER_RESULT", total)
 
-    share_chunks(fill, chunks)
-    return result
+        return mirrored(_over_chunks(*tall.shape, add))
+
+    @staticmethod
+    def backward(ctx: Any, by_gram: Tensor) -> Tensor:
+        (tall,), both = ctx.saved_tensors, (by_gram + by_gram.mT).contiguous()
+        result = host_array(*tall.shape)
+        _over_chunks(len(tall), 0, lambda rows, _: tiled(tall[rows], both, "FULL", result[rows]))
+        return result
+
+    @staticmethod
+    def plain(ctx: Any) -> Plain:
+        return lambda tall: (tall.mT @ tall,), ctx.saved_tensors

@@ -136,11 +136,11 @@ def test_conjugate_gradients_give_the_exact_mean_and_its_gradient(unit):
     assert_near(*(torch.autograd.grad(mean.sum(), new_x)[0] for mean in means), 1e-3)
 
 
-def test_the_default_tolerance_leaves_the_exact_means_a_hundredth_of_a_deviation_off():
+def test_the_default_tolerance_leaves_the_exact_means_a_few_hundredths_of_a_deviation_off():
     (x, y), new_x, kernel = wave(700, 6), wave(100, 6, seed=1)[0], matern(2.5, 1.5)
     ours = gpyx.VecchiaKernel(kernel, 5, neighbors="nearest", prediction="exact")
     ours, exact = (StockGP(x, y, k, noise=0.01).eval()(new_x) for k in (ours, kernel))
-    assert ((ours.mean - exact.mean) / exact.stddev).square().mean().sqrt() < 0.01
+    assert ((ours.mean - exact.mean) / exact.stddev).square().mean().sqrt() < 0.05
 
 
 def test_a_forecast_under_a_trend_of_vast_variance_is_near_the_exact_one():

@@ -138,8 +138,9 @@ class _FromTerms(Adjoint):
         ctx: Any, job: _Job, layout: Any, diagonal: Tensor, features: Tensor | None, *parts: Tensor
     ) -> Tensor:
         def factor(jitter: Tensor) -> Tensor:
-            return job.backend.terms.factor(Blocks(job.pattern, diagonal, jitter, features), terms)
+            return job.backend.terms.factor(Blocks(job.pattern, diagonal, jitter, features, ctx.memo), terms)
 
+        ctx.memo = {} if any(ctx.needs_input_grad) else None
         terms = Terms._make((*layout, *parts))
         weights, jitter = _with_jitter(job, factor)
         ctx.job, ctx.layout = job, layout
@@ -149,6 +150,7 @@ class _FromTerms(Adjoint):
     @staticmethod
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         blocks, given, parts = _unpack(ctx, by_weights)
+        blocks, ctx.memo = blocks._replace(memo=ctx.memo), None
         *by_terms, by_diagonal = ctx.job.backend.terms.adjoint(blocks, Terms(*ctx.layout, *parts), given)
         return None, None, by_diagonal.view_as(blocks.diagonal), _by_features(blocks, given), *by_terms
 

@@ -37,7 +37,7 @@ def from_pairs(blocks: Blocks, tables: Sequence[PairTable], values: Sequence[Ten
 
 
 def _weights(blocks: Blocks, between: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    pattern, diagonal, jitter, features = blocks
+    pattern, diagonal, jitter, features, _ = blocks
     is_entry, width = pattern.is_entry, pattern.width
     require_small((len(is_entry), width, width), "A second derivative", "Take it at fewer rows at a time.")
     rows = pattern.indices.where(is_entry, pattern.indices[:, :1]).long()

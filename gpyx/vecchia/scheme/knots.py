@@ -1,6 +1,6 @@
 """The global part of the process: what its values at a few rows explain (Gyger, Furrer and Sigrist 2025)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from heapq import merge
 from itertools import islice
@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from gpyx.kernels.cross import term_covariance
 from gpyx.linalg.low_rank import jittered_cholesky
 from gpyx.linalg.single import single_product, whitens_in_single
-from gpyx.linalg.tall import tall_product
+from gpyx.linalg.tall import gram, whitened_rows
 from gpyx.linalg.triangular import lower_inverse
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.covariance import MemberKernel
@@ -39,17 +39,18 @@ class Knots:
         points: Z, `(u, d)`, for each part: 0 is the whole kernel, and t + 1 its stationary term t.
     """
 
-    product: Callable[[Tensor, Tensor], Tensor] = staticmethod(tall_product)
+    _is_single = False
 
     def __init__(self, kernel: MemberKernel, points: dict[int, Tensor], noise: Tensor | None = None) -> None:
         self._kernel, self._points, self.rank = kernel, points, sum(map(len, points.values()))
         matrix = torch.block_diag(*(_cross(kernel, part, own, own) for part, own in points.items()))
         self.variance = matrix.diagonal().mean().detach()
-        shares = torch.cat([_nugget(kernel, part, own).expand(len(own)) for part, own in points.items()])
-        added = shares * matrix.diagonal() if noise is None else noise
+        if noise is None:
+            shares = torch.cat([_nugget(kernel, part, own).expand(len(own)) for part, own in points.items()])
+            noise = shares * matrix.diagonal()
         # Zero features round the count up to whole SIMD vectors.
         self.whitener = pad(
-            lower_inverse(jittered_cholesky(matrix + added.diag())[0]), (0, 0, 0, -self.rank % _ALIGNMENT)
+            lower_inverse(jittered_cholesky(matrix + noise.diag())[0]), (0, 0, 0, -self.rank % _ALIGNMENT)
         )
 
     @classmethod
@@ -63,13 +64,20 @@ class Knots:
     def in_single(self, noise: Tensor) -> Knots | None:
         """These knots with float32 products, unless the rounding would show beside the rows' `noise`."""
         single = copy(self)
-        single.product = single_product
+        single._is_single = True
         return single if whitens_in_single(self.whitener, self.variance, noise) else None
 
     def features(self, x: Tensor) -> Tensor:
         """V at `(n, d)`: `(n, u)`, in float64. Cost: O(n u^2)."""
         first, *others = (_cross(self._kernel, part, own, x) for part, own in self._points.items())
-        return self.product((torch.cat([first, *others]) if others else first).mT, self.whitener.mT)
+        wide = torch.cat([first, *others]) if others else first
+        if self._is_single:
+            return single_product(wide.mT, self.whitener.mT)
+        return whitened_rows(self.whitener[: self.rank], wide, len(self.whitener))
+
+    def gram(self, features: Tensor) -> Tensor:
+        """`features.T @ features`, for `(n, u)`."""
+        return single_product(features.mT, features) if self._is_single else gram(features)
 
 
 def _cross(kernel: MemberKernel, part: int, points: Tensor, x: Tensor) -> Tensor:

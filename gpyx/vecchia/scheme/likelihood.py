@@ -1,13 +1,10 @@
 """The likelihood of a scheme, from sums over parts of its rows: those of a rank, and chunks of them."""
 
 from functools import reduce
-from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import Adjoint
 from gpyx.linalg.low_rank import Sums, trying_single
 from gpyx.linalg.single import prefers_single
 from gpyx.parallel.ranks import Ranks
@@ -75,7 +72,7 @@ def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> 
     def over(part: Shard) -> Sums:
         factor, features = whitened_features(problem.take(part.rows), part, knots)
         targets, logdet = whiten_copies(factor, copies.index_select(1, part.rows))
-        gram = _Gram.apply(torch.matmul if knots is None else knots.product, features)
+        gram = features.mT @ features if knots is None else knots.gram(features)
         return Sums(gram, (targets.mT @ features).mT, targets.mT @ targets, logdet[0, 0, 0])
 
     most, per_chunk = (MAX_KEPT_FEATURES, FEATURES_PER_CHUNK) if copies.is_cpu else (GPU_FEATURES,) * 2
@@ -98,17 +95,3 @@ def whitened_features(problem: Problem, plan: Shard, knots: Knots | None) -> tup
     if features is None:
         return factor, factor.weights.new_empty(len(factor.weights), 0)
     return factor, rescaled(multiply(*factor, features), 1 / problem.scale)
-
-
-class _Gram(Adjoint):
-    """`matrix.T @ matrix`, whose gradient takes one large product where autograd's takes two."""
-
-    @staticmethod
-    def forward(ctx: Any, product: Any, matrix: Tensor) -> Tensor:
-        ctx.product = product
-        ctx.save_for_backward(matrix)
-        return product(matrix.mT, matrix)
-
-    @staticmethod
-    def backward(ctx: Any, by_gram: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.product(ctx.saved_tensors[0], by_gram + by_gram.mT)

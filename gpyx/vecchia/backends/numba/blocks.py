@@ -18,6 +18,9 @@ from gpyx.vecchia.backends.numba.features import four_rows, sixteen_products, wh
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
 from gpyx.vecchia.backends.pattern import MIN_PIVOT
 
+MAX_PRODUCTS_PER_FEATURE = 4
+"""The features' products are kept for the backward pass if they take at most this many times their memory."""
+
 
 class Rows(NamedTuple):
     """The arrays of a pattern, and what is added to the blocks' diagonals."""
@@ -29,14 +32,20 @@ class Rows(NamedTuple):
     is_by_entry: bool  # whether `diagonal` follows the entries, and not the variables
     jitter: ndarray
     features: ndarray
+    products: ndarray  # `(blocks, entries)` of F F', or empty if they are not kept
+    has_products: bool
 
     @classmethod
     def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
-        pattern, diagonal, jitter, features = blocks
+        pattern, diagonal, jitter, features, memo = blocks
         indices = pattern.indices.numpy(), pattern.lengths.numpy(), groups.numpy()
-        return cls(
-            *indices, floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter), whole_lanes(features)
-        )
+        arrays = floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter), whole_lanes(features)
+        products, entries = np.empty((0, 0)), pattern.width * (pattern.width + 1) // 2
+        has_products = memo is not None and "products" in memo
+        if memo is not None and entries <= MAX_PRODUCTS_PER_FEATURE * arrays[-1].shape[1]:
+            products = memo["products"] if has_products else np.empty((len(groups), entries))
+            memo["products"] = products
+        return cls(*indices, *arrays, products, has_products)
 
     @property
     def cost(self) -> int:
@@ -74,17 +83,27 @@ def _diagonal_place(rows: Rows, block: int, k: int, variable: int) -> int:
 
 
 @inlined
-def _subtract_products(features: ndarray, variables: ndarray, sizes: ndarray, triangle: ndarray) -> None:
+def _multiply_features(features: ndarray, variables: ndarray, last: int, products: ndarray) -> None:
+    """The packed triangle of F F' on the variables up to `last`."""
+    for i in range(0, last + 1, 4):
+        left = four_rows(variables, i, last, features)
+        for j in range(0, i + 1, 4):
+            tile = sixteen_products(features, left, four_rows(variables, j, last, features))
+            for a in range(min(4, last + 1 - i)):
+                for b in range(min(4, i + a + 1 - j)):
+                    products[row_start(i + a) + j + b] = tile[4 * a + b]
+
+
+@inlined
+def _subtract_products(rows: Rows, first: int, variables: ndarray, sizes: ndarray, triangle: ndarray) -> None:
     """A lane at a time, since it is a variable's features that lie side by side in memory."""
+    spare = np.empty(len(triangle))
     for lane in range(LANES):
-        own, last = variables[:, lane], sizes[lane] - 1
-        for i in range(0, last + 1, 4):
-            left = four_rows(own, i, last, features)
-            for j in range(0, i + 1, 4):
-                products = sixteen_products(features, left, four_rows(own, j, last, features))
-                for a in range(min(4, last + 1 - i)):
-                    for b in range(min(4, i + a + 1 - j)):
-                        triangle[row_start(i + a) + j + b, lane] -= products[4 * a + b]
+        products = rows.products[first + lane] if len(rows.products) and sizes[lane] else spare
+        if not rows.has_products:
+            _multiply_features(rows.features, variables[:, lane], sizes[lane] - 1, products)
+        for entry in range(row_start(sizes[lane])):
+            triangle[entry, lane] -= products[entry]
 
 
 @inlined
@@ -105,7 +124,7 @@ def factorise(
                 triangle[entry, lane] = total * (1 + rows.jitter[first + lane])
                 floors[k, lane] = total * MIN_PIVOT
     if rows.features.shape[1]:
-        _subtract_products(rows.features, variables, sizes, triangle)
+        _subtract_products(rows, first, variables, sizes, triangle)
     for j in range(size):
         own = row_start(j)
         pivot = load(triangle, own + j)

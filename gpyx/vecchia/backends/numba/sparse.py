@@ -9,12 +9,14 @@ from torch import Tensor
 
 from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.parallel.memory import host_array
+from gpyx.parallel.threads import share_chunks
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, total
 from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
 from gpyx.vecchia.backends.pattern import HOST, Pattern
 
 # The variances of this many vectors of rows are found together, since nearby rows share their ancestors.
 _VECTORS_PER_TILE = 4
+_VECTORS_PER_STRIP = 8
 _TILE = _VECTORS_PER_TILE * LANES
 
 
@@ -26,8 +28,22 @@ def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
 
 def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size: int) -> Tensor:
     result = host_array(size, columns.shape[1], is_zero=True)
-    arguments = *_arguments(pattern, columns), floats(weights), floats(columns)
-    in_turn(_multiply_transposed, *arguments, result.numpy())
+    count, _, *rows = _arguments(pattern, columns)
+    arguments = *rows, floats(weights), floats(columns), result.numpy()
+
+    def add_vectors(first: int, last: int) -> None:
+        in_turn(_multiply_transposed, count, pattern.width * LANES * (last - first), first, last, *arguments)
+
+    # Rows add to each other's results, so threads share out the columns.
+    num_vectors, rest = divmod(columns.shape[1], LANES)
+    if rest:
+        in_turn(_multiply_transposed, count, pattern.width * columns.shape[1], 0, 0, *arguments)
+    else:
+        parts = [
+            slice(first, min(first + _VECTORS_PER_STRIP, num_vectors))
+            for first in range(0, num_vectors, _VECTORS_PER_STRIP)
+        ]
+        share_chunks(lambda share: [add_vectors(part.start, part.stop) for part in share], parts)
     return result.to(columns)
 
 
@@ -117,6 +133,8 @@ def _multiply(
 def _multiply_transposed(
     start: int,
     stop: int,
+    first_vector: int,
+    last_vector: int,
     indices: ndarray,
     lengths: ndarray,
     weights: ndarray,
@@ -128,7 +146,7 @@ def _multiply_transposed(
             size = columns.shape[1] // LANES
             for k in range(lengths[row]):
                 own, other, weight = np.int64(row) * size, indices[row, k] * size, weights[row, k]
-                for vector in range(size):
+                for vector in range(first_vector, last_vector):
                     store(
                         result,
                         other + vector,

@@ -23,7 +23,7 @@ def variables(pattern: Pattern, groups: Tensor) -> Tensor:
 
 def factorise(blocks: Blocks, groups: Tensor, matrices: Tensor) -> tuple[Tensor, Tensor]:
     """Complete the kernel's `matrices` in place. Returns their lower factors, and which have not failed."""
-    pattern, diagonal, jitter, features = blocks
+    pattern, diagonal, jitter, features, _ = blocks
     is_entry = positions(pattern) < pattern.lengths[groups[:, :1]]
     own = matrices.diagonal(dim1=-2, dim2=-1)
     totals = (own + diagonal.flatten()[_diagonal_places(blocks, groups)]) * (1 + jitter.unsqueeze(-1))

@@ -57,7 +57,7 @@ def for_each_tile(
     kernel: Any, result: Tensor, blocks: Blocks, groups: Tensor, *arguments: Any, num_terms: int = 1
 ) -> None:
     """Launch `kernel(result, rows, *arguments, COUNT, SIZE)` on the blocks that `groups` lists."""
-    layout, diagonal, jitter, features = blocks
+    layout, diagonal, jitter, features, _ = blocks
     rank = 0 if features is None else features.shape[1]
     rows = Rows(
         layout.indices.contiguous(),
