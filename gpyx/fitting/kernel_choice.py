@@ -15,7 +15,7 @@ from gpytorch.models import ExactGP
 from torch import Tensor
 
 from gpyx.fitting.optimizer import Objective, Optimizer
-from gpyx.fitting.restarts import Contest
+from gpyx.fitting.restarts import Contest, Context
 from gpyx.kernels.anisotropic import AnisotropicKernel
 from gpyx.kernels.tree import OutputKernel
 
@@ -115,9 +115,11 @@ def may_choose(model: ExactGP) -> bool:
     )
 
 
-def choose_kernel(optimizer: Optimizer, objective: Objective | None, value: float) -> None:
+def choose_kernel(
+    optimizer: Optimizer, objective: Objective | None, value: float, judging: Context | None
+) -> None:
     """Improve the form of a default kernel, whose parameters are near an optimum with this `value`."""
-    with Contest(optimizer, objective, value) as contest:
+    with Contest(optimizer, objective, value, judging) as contest:
         choice = _Choice(optimizer, contest)
         choice.try_smoothness()
         choice.try_rotation()

@@ -34,6 +34,7 @@ from gpyx.kernels.tree import Node
 
 type Move = Callable[[], object]
 """Changes a model's parameters in place."""
+type Context = Callable[[], AbstractContextManager[None]]
 
 FINAL_ROUNDS = (15, None)
 """The most steps of the last climb between checks of the kernel's plan, which is nearly right by then."""
@@ -58,16 +59,25 @@ class Contest(AbstractContextManager):
 
     Args:
         value: The objective at the model's present parameters, if they take part as they are.
+        judging: A context in which the objective is dearer but more accurate. Ends are compared in it.
     """
 
-    def __init__(self, optimizer: Optimizer, objective: Objective | None, value: float = -np.inf) -> None:
-        self._optimizer, self._objective, self.value = optimizer, objective, value
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        objective: Objective | None,
+        value: float = -np.inf,
+        judging: Context | None = None,
+    ) -> None:
+        self._optimizer, self._objective, self._judging = optimizer, objective, judging
+        self.value, self._verdict = value, self._judge(value)
         self._best = self._state()
 
     def climb(self, move: Move, *, price: float = 0.0, curvature: Curvature | None = None) -> bool:
         """Make the move from the best end, and climb. Returns whether that gained over `price` nats."""
         optimizer, is_first = self._optimizer, self.value == -np.inf
-        bar = self.value + price / optimizer.num_rows
+        price /= optimizer.num_rows
+        rival = min(self.value, self._verdict) + price
         self.restore()
         move()
         optimizer.curvature = deepcopy(curvature) or Curvature()
@@ -75,13 +85,14 @@ class Contest(AbstractContextManager):
             self._best = None
         elif optimizer.probe(self._objective) == -np.inf:
             return False
-        options: dict[str, Any] = {} if is_first else {"rounds": WARM_ROUNDS, "rival": bar}
+        options: dict[str, Any] = {} if is_first else {"rounds": WARM_ROUNDS, "rival": rival}
         value, _ = optimizer.maximize_with_refreshes(
             self._objective, tolerance=WARM_START_TOLERANCE, **options
         )
-        if value > bar:
-            self.value, self._best = value, self._state()
-        return value > bar
+        verdict = self._judge(value) if value > rival else -np.inf
+        if has_gained := verdict > self._verdict + price:
+            self.value, self._verdict, self._best = value, verdict, self._state()
+        return has_gained
 
     def probe(self, move: Move) -> float:
         """The objective after this move from the best end."""
@@ -96,6 +107,12 @@ class Contest(AbstractContextManager):
                 module.base_kernel = base_kernel
             for raw, value in raws:
                 raw.data.copy_(value)
+
+    def _judge(self, value: float) -> float:
+        if self._judging is None:
+            return value
+        with self._judging():
+            return self._optimizer.probe(self._objective)
 
     def _state(self) -> Any:
         """A move may also exchange the kernel inside a gpyx kernel."""
@@ -304,7 +321,7 @@ def leave_plateaus(optimizer: Optimizer, objective: Objective | None = None, *, 
     the end they move only for a gain. Cost: a few values of the objective, and none if nothing is suspect.
     """
     landscape, has_moved = Landscape(optimizer), False
-    groups = [*landscape.revivals(), *landscape.retreats()]
+    groups = [*(revivals := landscape.revivals()), *landscape.retreats()]
     if not groups:
         return False
     margin = (CHANCE_GAIN if is_final else -AFFORDABLE_LOSS) / optimizer.num_rows
@@ -312,12 +329,23 @@ def leave_plateaus(optimizer: Optimizer, objective: Objective | None = None, *, 
         value = optimizer.probe(objective)
         for moves in groups:
             with Contest(optimizer, objective) as contest:
-                values = np.array([contest.probe(move) for move in moves])
+                # Once a step back has left the plateau and lost, a longer one would only lose more.
+                floor = -np.inf if moves in revivals else value - AFFORDABLE_LOSS / optimizer.num_rows
+                values = _probe_while_above(contest, moves, floor)
             good = (values >= max(value + margin, values.max() + min(margin, 0))).nonzero()[0]
             if len(good):
                 moves[good[-1]]()
                 value, has_moved = values[good[-1]], True
     return has_moved
+
+
+def _probe_while_above(contest: Contest, moves: list[Move], floor: float) -> np.ndarray:
+    values = np.full(len(moves), -np.inf)
+    for number, move in enumerate(moves):
+        values[number] = contest.probe(move)
+        if values[number] < floor:
+            break
+    return values
 
 
 def climb_to_end(

@@ -11,7 +11,7 @@ from torch import Tensor
 from gpyx.fitting.kernel_choice import choose_kernel, may_choose
 from gpyx.fitting.optimizer import Objective, Optimizer
 from gpyx.fitting.parameters import ParameterVector
-from gpyx.fitting.restarts import climb_from_best_start, leave_plateaus
+from gpyx.fitting.restarts import Context, climb_from_best_start, leave_plateaus
 
 SUBSET_SIZES = (1500, 12_000, 100_000)
 MANY_PARAMETERS = 8
@@ -36,11 +36,12 @@ def warm_start(
     objective: Objective | None = None,
     *,
     choice_rows: int = 0,
+    judging: Context | None = None,
 ) -> None:
     """Move the parameters near the optimum cheaply, on subsets of these ascending sizes, or on all rows.
 
     Starts compete on the first subset. With `choice_rows`, a default kernel is chosen on that many rows,
-    or on the first subset if it is larger.
+    or on the first subset if it is larger; `judging` is as for `Contest`.
     """
     model, num_rows = optimizer.model, optimizer.num_rows
     first, *later = sizes or [num_rows]
@@ -57,7 +58,7 @@ def warm_start(
             else:
                 value = optimizer.approach(objective)
             if size == choice_size:
-                choose_kernel(optimizer, objective, value)
+                choose_kernel(optimizer, objective, value, judging)
         if following > size:
             with on_rows(following):
                 leave_plateaus(optimizer, objective, is_final=False)

@@ -124,9 +124,9 @@ class _Logdet(Adjoint):
 
     @staticmethod
     def forward(ctx: Any, gram: Tensor, lower: Tensor) -> Tensor:
-        ctx.weights = Weights(lower, lower)
-        return ctx.weights.logdet
+        ctx.save_for_backward(lower)
+        return 2 * lower.diagonal().log().sum()
 
     @staticmethod
     def backward(ctx: Any, by_logdet: Tensor) -> tuple[Tensor, None]:
-        return ctx.weights.covariance.mul_(by_logdet), None
+        return torch.cholesky_inverse(*ctx.saved_tensors).mT.mul_(by_logdet), None

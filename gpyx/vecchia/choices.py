@@ -47,14 +47,14 @@ def request_for(
         )
     if count is None:
         count = max(MIN_PREDICTION_NEIGHBORS, m + min(m, MOST_ADDED_FOR_PREDICTION))
-        # SGV serves noisy data, where more rows count, and a named rule gets no knots for that.
-        count *= 2 if variant_for(variant, data) == "sgv" and not is_auto else 1
     # With so few rows, one factorisation of them all is cheaper than one for each new row.
     few = MAX_EXACT_ROWS if is_auto else min(4 * count, MAX_EXACT_ROWS // 2)
     max_dense_rows = max(count, few if is_default else 0, m + 1 if isinstance(rule.neighbors, str) else 0)
     has_maximin_order = rule.follows_metric and isinstance(rule.ordering, str) and rule.ordering == "maximin"
+    # A non-Gaussian row says little, so under any rule a few dozen would fall far short.
+    adapts = is_auto or (is_default and kind == "multiscale" and not data.is_gaussian)
     return Request(
-        kind, count, max_dense_rows, has_maximin_order, is_auto and rank is None, is_auto and is_default
+        kind, count, max_dense_rows, has_maximin_order, adapts and rank is None, adapts and is_default
     )
 
 

@@ -136,9 +136,9 @@ class VecchiaKernel(ApproximationKernel):
             yield
 
     @contextmanager
-    def roughly(self) -> Iterator[None]:
+    def roughly(self, *, is_rough: bool = True) -> Iterator[None]:
         """A context without knots and selection, in which a fit gets near its optimum cheaply."""
-        was_rough, self._is_rough = self._is_rough, True
+        was_rough, self._is_rough = self._is_rough, is_rough
         try:
             yield
         finally:
@@ -201,7 +201,9 @@ class VecchiaKernel(ApproximationKernel):
             systems = self._systems(batch, request.kind)
             makers = [partial(on_latent_values, *pair, request) for pair in zip(batch, systems, strict=True)]
         else:
-            has_use = self.plans.rule.is_adaptive or self.rank or request.kind == "exact"
+            has_use = (
+                self.plans.rule.is_adaptive or self.rank or request.kind == "exact" or request.may_add_knots
+            )
             has_use = has_use and x.shape[-2] > request.max_dense_rows
             schemes: Sequence[Any] = self._schemes(batch) if has_use else [None] * len(batch.kernels)
             makers = [partial(on_observations, *pair, request) for pair in zip(batch, schemes, strict=True)]

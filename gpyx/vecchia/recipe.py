@@ -52,7 +52,9 @@ def fit_ready_model(
         # SGV has nearly the latent variant's optimum, at a small part of its cost.
         kernel.variant = "sgv" if variant == "latent" and sizes else variant
         with kernel.roughly():
-            warm_start(optimizer, sizes, choose_rows, choice_rows=choice_rows)
+            # The nearest rows flatter a vast smooth term, which acts on them as a local regression.
+            judging = partial(kernel.roughly, is_rough=False) if kernel.plans.rule.is_adaptive else None
+            warm_start(optimizer, sizes, choose_rows, choice_rows=choice_rows, judging=judging)
             if sizes:
                 optimizer.approach(optimizer.log_posterior)
     finally:
@@ -125,6 +127,8 @@ def _climb_dearly(optimizer: Optimizer, kernel: VecchiaKernel, value: float) -> 
         if not (has_left or (is_stale and gain > error)):
             break
         value += gain
+        # Each move calls for a new scheme, so another round must promise more than the approximation's error.
+        tolerance = max(tolerance, optimizer.num_rows * error)
     return converged
 
 

@@ -74,7 +74,15 @@ def test_second_derivatives_on_each_back_end(is_compiled, d, monkeypatch):
     assert torch.autograd.gradgradcheck(partial(moments, model), new_x, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["knots", "fic", "rvm"])
+def test_second_derivatives_of_a_likelihood_with_knots():
+    def value(x):
+        return log_likelihood(StockGP(x, Y, kernel))
+
+    kernel = WRAPPERS["knots"](kernels.MaternKernel()).freeze_plan()
+    assert torch.autograd.gradgradcheck(value, X.clone().requires_grad_(), fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["fic", "rvm"])
 def test_other_second_derivatives_are_refused_when_they_are_taken(name):
     # Not a leaf, as the features of a network are not.
     x = 2 * X.clone().requires_grad_()

@@ -7,7 +7,10 @@ import scipy
 import torch
 from torch import Tensor, distributions
 
-from gpyx.observations.families.base import Expected, Family, by_scipy
+from gpyx.observations.families.base import Expected, Family, by_scipy, hermite_rule
+
+_NUM_NODES = 12
+"""Few serve, since a row's own observation keeps its deviation below the scale, unless it is far out."""
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,17 @@ class StudentT(Family):
         return latent.numpy() + self.scale.item() * errors
 
     def expected(self, y: Tensor, mean: Tensor, sd: Tensor) -> Expected:
-        """A lower bound, in which the error is normal with an unknown precision. Its weights are positive."""
+        """The gradient and weight come from a bound in which the error is normal with an unknown precision.
+
+        Its weights are positive. Its value would favour light tails, so the density takes a quadrature.
+        """
         scale, nu = self.scale.to(y), self.degrees_of_freedom.to(y)
-        squares = (y - mean).square() + sd.square()
+        nodes, shares = hermite_rule(_NUM_NODES, y)
+        errors = (y - mean).unsqueeze(-1) + sd.unsqueeze(-1) * nodes
         peak = ((nu + 1) / 2).lgamma() - (nu / 2).lgamma() - (nu * torch.pi).log() / 2 - scale.log()
-        weight = (nu + 1) / (nu * scale**2 + squares)
-        return Expected(
-            peak - (nu + 1) / 2 * (squares / (nu * scale**2)).log1p(), weight * (y - mean), weight
-        )
+        fall = (errors.square() / (nu * scale**2).unsqueeze(-1)).log1p() @ shares
+        weight = (nu + 1) / (nu * scale**2 + (y - mean).square() + sd.square())
+        return Expected(peak - (nu + 1) / 2 * fall, weight * (y - mean), weight)
 
     def cdf(self, y: Tensor, latent: Tensor) -> Tensor:
         return by_scipy(scipy.special.stdtr, self.degrees_of_freedom, (y - latent) / self.scale)
