@@ -1,5 +1,6 @@
 """The default kernel that `fit` chooses, and the kernels that it must leave alone."""
 
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -8,6 +9,8 @@ from gpytorch.kernels import MaternKernel, RBFKernel, ScaleKernel
 
 import gpyx
 from gpyx.fitting import kernel_choice
+from gpyx.fitting.optimizer import Optimizer
+from gpyx.fitting.restarts import Contest
 from tests.draws import draw
 from tests.support import StockGP, assert_near, wave
 
@@ -103,3 +106,24 @@ def test_a_checkpoint_from_before_that_stays_without_a_scale():
     others = {key: value for key, value in model.state_dict().items() if not key.startswith("covar_module")}
     model.load_state_dict(others | old.covar_module.state_dict(prefix="covar_module."))
     assert_near(model.covar_module.base_kernel(x).to_dense(), old.covar_module.base_kernel(x).to_dense())
+
+
+@pytest.mark.parametrize("is_judged", [False, True])
+def test_a_judge_overrules_a_gain_that_only_the_rough_objective_sees(is_judged):
+    model, is_accurate = StockGP(*wave(20), RBFKernel()), [False]
+    raw = model.covar_module.raw_lengthscale
+
+    def objective():
+        # Peaks near -1 and 1, of which the rough objective prefers the second.
+        return (-((raw**2 - 1) ** 2) + (-0.2 if is_accurate[0] else 0.2) * raw).sum()
+
+    @contextmanager
+    def judging():
+        is_accurate[0] = True
+        yield
+        is_accurate[0] = False
+
+    with Contest(Optimizer(model), objective, judging=judging if is_judged else None) as contest:
+        for start in -1.0, 1.0:
+            contest.climb(partial(raw.data.fill_, start))
+    assert (raw < 0) == is_judged

@@ -3,6 +3,7 @@
 from copy import deepcopy
 
 import torch
+from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 
@@ -15,6 +16,7 @@ from gpyx.fitting.restarts import Landscape, climb_to_end
 from gpyx.fitting.starting_values import column_spreads, start_model
 from gpyx.fitting.warm_start import SUBSET_SIZES, random_rows, subset_sizes, warm_start
 from gpyx.kernels.tree import select_active_dims
+from gpyx.linalg.low_rank import TINY
 
 STARTING_POINTS = 200
 """The most with which starts compete on a subset of the rows."""
@@ -46,7 +48,16 @@ def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
         _estimate_roughly(optimizer)
     if model.learn_inducing_points:
         _learn_points(optimizer)
-    return optimizer.result(climb_to_end(optimizer))
+    tolerance = optimizer.slackened(_unexplained_cost(model)) if subset_sizes(model) else None
+    return optimizer.result(climb_to_end(optimizer, tolerance=tolerance))
+
+
+@torch.no_grad()
+def _unexplained_cost(model: ExactGP) -> float:
+    """Roughly the nats a row that better points could gain, at most."""
+    (x,) = model.train_inputs
+    unexplained = model.covar_module.unexplained_variance(x[:: 1 + len(x) // PROBE_ROWS]).mean()
+    return float(unexplained / (2 * model.working_data()[1].min() + TINY))
 
 
 def _start_cheaply(optimizer: Optimizer, choice_rows: int = 0) -> None:
@@ -72,10 +83,7 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
     chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
     margin = max(MIN_GAIN_PER_ROW, chance_gain / len(x))
     for _ in range(MAX_SELECTIONS):
-        with torch.no_grad():
-            unexplained = model.covar_module.unexplained_variance(x[:: 1 + len(x) // PROBE_ROWS]).mean()
-        # It costs about unexplained / (2 noise) nats a row, which is all that better points could gain.
-        if unexplained <= 2 * MIN_GAIN_PER_ROW * model.working_data()[1].min():
+        if _unexplained_cost(model) <= MIN_GAIN_PER_ROW:
             return
         points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
         is_better = False

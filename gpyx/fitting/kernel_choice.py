@@ -156,7 +156,7 @@ class _Choice:
 
     def try_second_scale(self) -> bool:
         first, *others = self._best()
-        if others:
+        if others or not self._optimizer.model.may_add_term:
             return False
         part = first.part._replace(nu=1.5)
         seconds = (

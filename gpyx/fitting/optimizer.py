@@ -34,6 +34,8 @@ WARM_ROUNDS = (10, 30)
 
 MAX_MEASURED_PARAMETERS = 200
 
+MAX_SLACK = 100.0
+
 
 @dataclass(frozen=True)
 class FitResult:
@@ -90,6 +92,10 @@ class Optimizer:
             yield
         finally:
             self._num_sampled = 0
+
+    def slackened(self, error: float) -> float:
+        """The tolerance for dear steps on a likelihood that is `error` nats a row from the exact GP's."""
+        return self.tolerance * min(max(self.num_rows * error, 1.0), MAX_SLACK)
 
     def log_posterior(self) -> Tensor:
         """The default objective: the profiled marginal likelihood of the current rows, with any priors."""

@@ -90,7 +90,7 @@ class _Gram(Adjoint):
             chunk = tall[rows].mT.contiguous()
             tiled(chunk, chunk, "LOWER_RESULT", total)
 
-        return mirrored(_over_chunks(*tall.shape, add))
+        return mirrored(_over_chunks(len(tall), tall.shape[1], add))
 
     @staticmethod
     def backward(ctx: Any, by_gram: Tensor) -> Tensor:

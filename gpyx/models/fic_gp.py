@@ -16,6 +16,7 @@ from gpyx.fic.recipe import fit_ready_model
 from gpyx.fitting.fit import FitResult, Optimizer
 from gpyx.fitting.kernel_choice import with_scale
 from gpyx.fitting.starting_values import least_squares_residuals
+from gpyx.fitting.warm_start import subset_sizes
 from gpyx.guards.checks import require_choice
 from gpyx.kernels.tree import select_active_dims
 from gpyx.models.base import default_kernel
@@ -89,6 +90,8 @@ class FICGP(OwnKernelModel):
         if data.schema.groups and observations.is_gaussian and approximation == "variational":
             raise ValueError('The variational bound takes no groups. Pass approximation="fic".')
         self._note_given(kernel)
+        # Few points among many rows resolve little of a second scale, which triples the time of the fit.
+        self.may_add_term = not subset_sizes(self)
         self.learn_inducing_points = learn_inducing_points
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {

@@ -18,10 +18,12 @@ class OwnKernelModel(ReadyModel):
     Attributes:
         first_choice: The name of the default kernel before any fit, or None if a kernel was given.
         max_smoothness: The largest nu that `fit` may choose.
+        may_add_term: Whether it may choose a sum of two.
     """
 
     first_choice: str | None = None
     max_smoothness = inf
+    may_add_term = True
     _has_added_scale = False
 
     def _note_given(self, kernel: Kernel | None) -> None:

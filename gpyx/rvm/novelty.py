@@ -52,11 +52,12 @@ class Novelty:
         if not any(isinstance(part, Kernel) and part.has_lengthscale for part in kernel.modules()):
             spread = self._coordinates(x).std(-2, correction=0, keepdim=True)
             self._unit = spread.where(spread > 0, inf)
-        points = self._coordinates(x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :])
+        covered = x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :]
+        points = self._coordinates(covered)
         count = min(points.shape[-2], max(MIN_LANDMARKS, int(LANDMARKS_PER_VECTOR * num_vectors)))
         self._landmarks, shares = _cover(points, count)
         self._noise = (noise_share / (x.shape[-2] * shares).clamp_min(1)).clamp(LEAST_NOISE_SHARE, 1.0)
-        explained = self._explained(x[..., :: 1 + (x.shape[-2] - 1) // MAX_COVERED_ROWS, :])
+        explained = self._explained(covered)
         self._least_explained = (explained.quantile(ISOLATED_SHARE, -1, True) ** LEEWAY).clamp_min(TINY)
 
     def __call__(self, x: Tensor) -> Tensor:

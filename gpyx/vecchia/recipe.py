@@ -27,10 +27,6 @@ MINIBATCH_STEPS = 30
 CHOICE_ROWS = 5000
 """Those on which a default kernel is chosen. The first subset is too small to show a second scale."""
 
-MAX_SLACK = 100.0
-"""Steps with knots or selection are dear, and their likelihood is still some nats from the exact GP's. So
-the tolerance is multiplied by those nats, up to this many."""
-
 MAX_DEAR_ROUNDS = 3
 
 NUM_PATCHES = 32
@@ -111,7 +107,7 @@ def _climb_dearly(optimizer: Optimizer, kernel: VecchiaKernel, value: float) -> 
     Under fixed neighbours, a vast smooth term acts as a local regression, which the exact GP cannot follow.
     """
     error, vector = approximation_error(optimizer.model), ParameterVector(optimizer.model)
-    tolerance = optimizer.tolerance * min(max(optimizer.num_rows * error, 1.0), MAX_SLACK)
+    tolerance = optimizer.slackened(error)
     for _ in range(MAX_DEAR_ROUNDS):
         start = vector.get()
         with holding_plans(optimizer.model):

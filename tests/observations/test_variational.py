@@ -6,6 +6,7 @@ import torch
 from gpytorch.means import ConstantMean
 
 import gpyx
+from gpyx.observations.families import StudentT
 from gpyx.observations.families.logit_link import expected_logistic
 from gpyx.sklearn import FICClassifier, VecchiaClassifier
 from tests.support import StockGP, assert_near, log_likelihood, wave
@@ -241,3 +242,22 @@ def test_weights_act_as_repeats_under_a_wide_posterior():
     rows = torch.arange(30).repeat_interleave(repeats)
     repeated = gpyx.VecchiaGP(x[rows], y[rows] > 0, matern(), likelihood="bernoulli")
     assert_near(weighted.predict(x).mean, repeated.predict(x).mean, 1e-3)
+
+
+def test_students_expected_density_is_the_average_and_no_loose_bound():
+    y, sd = torch.tensor([0.0, 0.5, 2.0, 30.0]).double(), torch.tensor([0.3, 0.3, 0.5, 2.0]).double()
+    family, grid = StudentT(y.new_tensor(0.3), y.new_tensor(3.0)), torch.linspace(-8, 8, 4001).double()
+    densities = family.log_density(y.unsqueeze(-1), sd.unsqueeze(-1) * grid)
+    average = densities @ (-grid.square() / 2).softmax(0)
+    assert (family.expected(y, torch.zeros_like(y), sd).log_density - average).abs().max() < 2e-3
+
+
+def test_a_named_rule_predicts_classes_as_the_exact_gp_does_from_the_same_sites():
+    (x, f), (new_x, _) = wave(1200), wave(50, seed=1)
+    y = torch.rand(1200) < (2 * f).sigmoid()
+    model = gpyx.VecchiaGP(
+        x, y, matern(1.5, 0.5), neighbors="nearest", num_neighbors=10, likelihood="bernoulli"
+    )
+    ours = model.predict(new_x, noise=False)
+    model.covar_module.prediction = "exact"
+    assert ((model.predict(new_x, noise=False).mean - ours.mean).abs() < 0.05 * ours.variance.sqrt()).all()

@@ -146,3 +146,11 @@ def test_features_are_taken_off_and_each_entry_may_have_its_own_noise(
     assert_near(
         *(gradients(factor * cotangent, kernel, x, noise, features) for factor in (actual, expected)), 1e-7
     )
+
+
+@pytest.mark.parametrize("num_columns", [8, 72, 131])
+def test_transposed_products_with_many_columns(num_columns, backend):
+    rows, pattern = rows_and_pattern(wave(70)[0], 5)
+    weights, columns = torch.rand(70, 6).double() * (rows >= 0), torch.randn(70, num_columns).double()
+    dense = weights.new_zeros(70, 70).scatter_add(1, rows.clamp_min(0), weights)
+    assert_near(sparse.multiply_transposed(pattern, weights, columns), dense.T @ columns)

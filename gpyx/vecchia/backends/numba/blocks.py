@@ -38,14 +38,14 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
         pattern, diagonal, jitter, features, memo = blocks
-        indices = pattern.indices.numpy(), pattern.lengths.numpy(), groups.numpy()
-        arrays = floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter), whole_lanes(features)
+        indices, lengths, lanes = pattern.indices.numpy(), pattern.lengths.numpy(), whole_lanes(features)
         products, entries = np.empty((0, 0)), pattern.width * (pattern.width + 1) // 2
         has_products = memo is not None and "products" in memo
-        if memo is not None and entries <= MAX_PRODUCTS_PER_FEATURE * arrays[-1].shape[1]:
+        if memo is not None and entries <= MAX_PRODUCTS_PER_FEATURE * lanes.shape[1]:
             products = memo["products"] if has_products else np.empty((len(groups), entries))
             memo["products"] = products
-        return cls(*indices, *arrays, products, has_products)
+        added = floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter)
+        return cls(indices, lengths, groups.numpy(), *added, lanes, products, has_products)
 
     @property
     def cost(self) -> int:

@@ -1,5 +1,7 @@
 """Products and triangular solves with a sparse factor W. Each costs O(rows width k) for k columns."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import leading_zeros
@@ -16,8 +18,10 @@ from gpyx.vecchia.backends.pattern import HOST, Pattern
 
 # The variances of this many vectors of rows are found together, since nearby rows share their ancestors.
 _VECTORS_PER_TILE = 4
-_VECTORS_PER_STRIP = 8
 _TILE = _VECTORS_PER_TILE * LANES
+
+_STRIP = 8 * LANES
+"""The columns that a thread takes at a time."""
 
 
 def multiply(pattern: Pattern, weights: Tensor, columns: Tensor) -> Tensor:
@@ -31,19 +35,14 @@ def multiply_transposed(pattern: Pattern, weights: Tensor, columns: Tensor, size
     count, _, *rows = _arguments(pattern, columns)
     arguments = *rows, floats(weights), floats(columns), result.numpy()
 
-    def add_vectors(first: int, last: int) -> None:
-        in_turn(_multiply_transposed, count, pattern.width * LANES * (last - first), first, last, *arguments)
+    def add_strips(strips: Iterable[slice]) -> None:
+        for strip in strips:
+            cost = pattern.width * (strip.stop - strip.start)
+            in_turn(_multiply_transposed, count, cost, strip.start, strip.stop, *arguments)
 
     # Rows add to each other's results, so threads share out the columns.
-    num_vectors, rest = divmod(columns.shape[1], LANES)
-    if rest:
-        in_turn(_multiply_transposed, count, pattern.width * columns.shape[1], 0, 0, *arguments)
-    else:
-        parts = [
-            slice(first, min(first + _VECTORS_PER_STRIP, num_vectors))
-            for first in range(0, num_vectors, _VECTORS_PER_STRIP)
-        ]
-        share_chunks(lambda share: [add_vectors(part.start, part.stop) for part in share], parts)
+    k = columns.shape[1]
+    share_chunks(add_strips, [slice(first, min(first + _STRIP, k)) for first in range(0, k, _STRIP)])
     return result.to(columns)
 
 
@@ -133,8 +132,8 @@ def _multiply(
 def _multiply_transposed(
     start: int,
     stop: int,
-    first_vector: int,
-    last_vector: int,
+    first_column: int,
+    last_column: int,
     indices: ndarray,
     lengths: ndarray,
     weights: ndarray,
@@ -146,14 +145,14 @@ def _multiply_transposed(
             size = columns.shape[1] // LANES
             for k in range(lengths[row]):
                 own, other, weight = np.int64(row) * size, indices[row, k] * size, weights[row, k]
-                for vector in range(first_vector, last_vector):
+                for vector in range(first_column // LANES, last_column // LANES):
                     store(
                         result,
                         other + vector,
                         load(result, other + vector) + load(columns, own + vector) * weight,
                     )
             continue
-        for column in range(columns.shape[1]):
+        for column in range(np.uint64(first_column), np.uint64(last_column)):
             value = columns[row, column]
             for k in range(lengths[row]):
                 result[indices[row, k], column] += weights[row, k] * value
