@@ -81,5 +81,16 @@ def scaling():
         )
 
 
+def _first_and_later_step(n):
+    model = stock(*field(n, 1), matern(0.5), variant="latent")
+    return [timed(model.step)[0] for _ in range(2)]
+
+
+def long_series():
+    """The latent variant on more entries than SciPy's SuperLU can factor."""
+    (first, later), memory = with_peak_memory(_first_and_later_step, 800_000)
+    print(f"First loss and backward {first:.0f} s, later ones {later:.0f} s, {memory:.1f} GB")
+
+
 if __name__ == "__main__":
-    main({run.__name__: run for run in (sgv, latent, scaling)}, {})
+    main({run.__name__: run for run in (sgv, latent, scaling, long_series)}, {})

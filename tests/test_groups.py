@@ -150,7 +150,9 @@ def test_effects_and_variances_can_be_read_by_name(tmp_path):
 def test_no_table_of_rows_by_levels_is_built(likelihood):
     frame, y = survey(12_000, 600)
     y = y if likelihood == "gaussian" else y > 0
-    model = build(gpyx.VecchiaGP, frame, y, likelihood=likelihood, num_neighbors=3, neighbors="nearest")
+    model = build(
+        gpyx.VecchiaGP, frame, y, likelihood=likelihood, num_neighbors=3, neighbors="nearest", rank=0
+    )
     with LargestTensor() as largest:
         log_likelihood(model, PROFILED).backward()
         assert model.predict(frame[:100]).variance.isfinite().all()

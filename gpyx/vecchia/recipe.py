@@ -13,7 +13,7 @@ from gpyx.fitting.fit import fit_stock_model
 from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer, holding_plans
 from gpyx.fitting.parameters import ParameterVector
 from gpyx.fitting.restarts import climb_from_best_start, climb_to_end, leave_plateaus
-from gpyx.fitting.warm_start import random_rows, warm_start
+from gpyx.fitting.warm_start import random_rows, subset_sizes, warm_start
 from gpyx.kernels.tree import metric_coordinates, select_active_dims
 from gpyx.parallel.ranks import current_ranks
 from gpyx.vecchia.kernel import VecchiaKernel
@@ -95,7 +95,10 @@ def _finish(optimizer: Optimizer, kernel: VecchiaKernel) -> FitResult:
     is_measurable = current_ranks() is None and getattr(model, "groups", None) is None
     start = optimizer.probe() if is_measurable and kernel.plans.rule.is_adaptive else None
     if start is None or all(scheme.is_plain for scheme in kernel.plans.latest):
-        result = optimizer.result(climb_to_end(optimizer))
+        # Each step for non-Gaussian data is an iteration over all the rows.
+        is_dear = is_measurable and hasattr(model.likelihood, "family") and subset_sizes(model)
+        tolerance = optimizer.slackened(approximation_error(model)) if is_dear else None
+        result = optimizer.result(climb_to_end(optimizer, tolerance=tolerance))
     else:
         result = optimizer.result(_climb_dearly(optimizer, kernel, start))
     return replace(result, approximation_error=approximation_error(model)) if is_measurable else result
