@@ -16,14 +16,14 @@ class Blocks(NamedTuple):
         diagonal: Float64: `(variables,)`, or for ungrouped rows `(rows, width)`, with one for each entry.
         jitter: `(blocks,)`: the share by which each block's diagonal is inflated before F F' is taken off.
         features: F, `(variables, u)`, float64.
-        memo: If an adjoint will follow: where `factor` may leave anything for it.
+        memo: If an adjoint will follow: where `factor` may leave one tensor for it.
     """
 
     pattern: Pattern
     diagonal: Tensor
     jitter: Tensor
     features: Tensor | None = None
-    memo: dict[str, Any] | None = None
+    memo: list[Tensor] | None = None
 
 
 class Cotangents(NamedTuple):

@@ -138,19 +138,19 @@ class _FromTerms(Adjoint):
         ctx: Any, job: _Job, layout: Any, diagonal: Tensor, features: Tensor | None, *parts: Tensor
     ) -> Tensor:
         def factor(jitter: Tensor) -> Tensor:
-            return job.backend.terms.factor(Blocks(job.pattern, diagonal, jitter, features, ctx.memo), terms)
+            return job.backend.terms.factor(Blocks(job.pattern, diagonal, jitter, features, memo), terms)
 
-        ctx.memo = {} if any(ctx.needs_input_grad) else None
+        memo = list[Tensor]() if any(ctx.needs_input_grad) else None
         terms = Terms._make((*layout, *parts))
         weights, jitter = _with_jitter(job, factor)
         ctx.job, ctx.layout = job, layout
-        ctx.save_for_backward(weights, diagonal, jitter, features, *parts)
+        # As a saved tensor, the memo is dropped with the others by `checkpoint`.
+        ctx.save_for_backward(weights, memo[0] if memo else None, diagonal, jitter, features, *parts)
         return weights
 
     @staticmethod
     def backward(ctx: Any, by_weights: Tensor) -> tuple[Tensor | None, ...]:
         blocks, given, parts = _unpack(ctx, by_weights)
-        blocks, ctx.memo = blocks._replace(memo=ctx.memo), None
         *by_terms, by_diagonal = ctx.job.backend.terms.adjoint(blocks, Terms(*ctx.layout, *parts), given)
         return None, None, by_diagonal.view_as(blocks.diagonal), _by_features(blocks, given), *by_terms
 
@@ -173,7 +173,7 @@ class _FromPairs(Adjoint):
 
         weights, jitter = _with_jitter(job, factor)
         ctx.job, ctx.tables = job, tables
-        ctx.save_for_backward(weights, diagonal, jitter, features, *values)
+        ctx.save_for_backward(weights, None, diagonal, jitter, features, *values)
         return weights
 
     @staticmethod
@@ -193,7 +193,7 @@ class _FromPairs(Adjoint):
 
 
 def _plain(ctx: Any, weights: Callable[[Blocks, Sequence[Tensor]], Tensor]) -> Plain:
-    (_, diagonal, jitter, features, *rest), pattern = ctx.saved_tensors, ctx.job.pattern
+    (_, _, diagonal, jitter, features, *rest), pattern = ctx.saved_tensors, ctx.job.pattern
 
     def function(diagonal: Tensor, features: Tensor | None, *rest: Tensor) -> tuple[Tensor]:
         return (weights(Blocks(pattern, diagonal, jitter, features), rest),)
@@ -207,11 +207,11 @@ def _by_table(blocks: Blocks, tables: list[PairTable], values: Sequence[Tensor])
 
 
 def _unpack(ctx: Any, by_weights: Tensor) -> tuple[Blocks, Cotangents, list[Tensor]]:
-    weights, diagonal, jitter, features, *rest = ctx.saved_tensors
+    weights, memo, diagonal, jitter, features, *rest = ctx.saved_tensors
     given = Cotangents(
         weights, by_weights.contiguous(), torch.zeros_like(weights[: 0 if features is None else None])
     )
-    return Blocks(ctx.job.pattern, diagonal, jitter, features), given, rest
+    return Blocks(ctx.job.pattern, diagonal, jitter, features, None if memo is None else [memo]), given, rest
 
 
 def _by_features(blocks: Blocks, given: Cotangents) -> Tensor | None:

@@ -126,7 +126,11 @@ class KnotSequence:
 
 
 def _pivots(problem: Problem, part: int, order: Tensor, most: int) -> Iterator[tuple[float, int]]:
-    """The variance that each knot explains, or that a later one of its round does, and its code."""
+    """Each knot's priority among those of all parts, and its code.
+
+    That is the variance which it explains, times the share that this is of what was left. The share is tiny
+    for a rough term, which neighbours serve well; a forecast needs next to nothing left of the smooth ones.
+    """
     generator = np.random.default_rng(0)
     positions = generator.permutation(len(order))[: max(MIN_POOL, ROWS_PER_KNOT * most)]
     pool = order[torch.from_numpy(positions).to(order.device)]
@@ -146,9 +150,9 @@ def _pivots(problem: Problem, part: int, order: Tensor, most: int) -> Iterator[t
         kept = _accepted(block.cpu().numpy(), draws, generator)
         lower = jittered_cholesky(block[kept][:, kept])[0]
         new = torch.linalg.solve_triangular(lower, covariances[kept], upper=False)
-        explained = new.square()
+        explained, total = new.square(), left.sum()
         features, left = torch.cat([features, new]), (left - explained.sum(0)).index_fill(0, rows[kept], 0.0)
-        gains = explained.sum(1).flip(0).cummax(0).values.flip(0)
+        gains = explained.sum(1).flip(0).cummax(0).values.flip(0).square() / total
         yield from zip(gains.tolist(), (pool[rows[kept]] + part * len(problem.x)).tolist(), strict=True)
 
 

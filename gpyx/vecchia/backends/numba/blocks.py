@@ -13,6 +13,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from gpyx.parallel.compiler import floats, inlined
+from gpyx.parallel.memory import host_array
 from gpyx.vecchia.backends.interface import Blocks
 from gpyx.vecchia.backends.numba.features import four_rows, sixteen_products, whole_lanes
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
@@ -20,6 +21,9 @@ from gpyx.vecchia.backends.pattern import MIN_PIVOT
 
 MAX_PRODUCTS_PER_FEATURE = 4
 """The features' products are kept for the backward pass if they take at most this many times their memory."""
+
+_VECTORS_PER_PASS = 32
+"""Of each variable's features. So few stay in the cache for a whole block."""
 
 
 class Rows(NamedTuple):
@@ -39,11 +43,10 @@ class Rows(NamedTuple):
     def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
         pattern, diagonal, jitter, features, memo = blocks
         indices, lengths, lanes = pattern.indices.numpy(), pattern.lengths.numpy(), whole_lanes(features)
-        products, entries = np.empty((0, 0)), pattern.width * (pattern.width + 1) // 2
-        has_products = memo is not None and "products" in memo
-        if memo is not None and entries <= MAX_PRODUCTS_PER_FEATURE * lanes.shape[1]:
-            products = memo["products"] if has_products else np.empty((len(groups), entries))
-            memo["products"] = products
+        has_products, entries = bool(memo), pattern.width * (pattern.width + 1) // 2
+        if memo is not None and not memo and entries <= MAX_PRODUCTS_PER_FEATURE * lanes.shape[1]:
+            memo.append(host_array(len(groups), entries))
+        products = floats(memo[0]) if memo else np.empty((0, 0))
         added = floats(diagonal).ravel(), diagonal.dim() == 2, floats(jitter)
         return cls(indices, lengths, groups.numpy(), *added, lanes, products, has_products)
 
@@ -85,13 +88,17 @@ def _diagonal_place(rows: Rows, block: int, k: int, variable: int) -> int:
 @inlined
 def _multiply_features(features: ndarray, variables: ndarray, last: int, products: ndarray) -> None:
     """The packed triangle of F F' on the variables up to `last`."""
-    for i in range(0, last + 1, 4):
-        left = four_rows(variables, i, last, features)
-        for j in range(0, i + 1, 4):
-            tile = sixteen_products(features, left, four_rows(variables, j, last, features))
-            for a in range(min(4, last + 1 - i)):
-                for b in range(min(4, i + a + 1 - j)):
-                    products[row_start(i + a) + j + b] = tile[4 * a + b]
+    num_vectors = features.shape[1] // LANES
+    products[:] = 0.0
+    for first in range(0, num_vectors, _VECTORS_PER_PASS):
+        steps = first, min(first + _VECTORS_PER_PASS, num_vectors)
+        for i in range(0, last + 1, 4):
+            left = four_rows(variables, i, last, features)
+            for j in range(0, i + 1, 4):
+                tile = sixteen_products(features, steps, left, four_rows(variables, j, last, features))
+                for a in range(min(4, last + 1 - i)):
+                    for b in range(min(4, i + a + 1 - j)):
+                        products[row_start(i + a) + j + b] += tile[4 * a + b]
 
 
 @inlined

@@ -40,15 +40,21 @@ def four_products(features: ndarray, start: int, starts: Any) -> Any:
 
 
 @inlined
-def sixteen_products(features: ndarray, left: Any, right: Any) -> Any:
-    """Of four rows with four others, which shares each load among four products."""
+def sixteen_products(features: ndarray, steps: Any, left: Any, right: Any) -> Any:
+    """Of four rows with four others, over the vectors `range(*steps)`. Each load serves four products."""
     if not _HAS_WIDE_REGISTERS:
         # Sixteen sums would not fit in the registers of AVX2.
-        p, q = _two_by_two(features, left[:2], right[:2]), _two_by_two(features, left[:2], right[2:])
-        r, s = _two_by_two(features, left[2:], right[:2]), _two_by_two(features, left[2:], right[2:])
+        p, q = (
+            _two_by_two(features, steps, left[:2], right[:2]),
+            _two_by_two(features, steps, left[:2], right[2:]),
+        )
+        r, s = (
+            _two_by_two(features, steps, left[2:], right[:2]),
+            _two_by_two(features, steps, left[2:], right[2:]),
+        )
         return p[:2] + q[:2] + p[2:] + q[2:] + r[:2] + s[:2] + r[2:] + s[2:]
     a = b = c = d = _zeros()
-    for step in range(features.shape[1] // LANES):
+    for step in range(steps[0], steps[1]):
         own, others = _load_four(features, left, step), _load_four(features, right, step)
         a, b = _add_products(a, own[0], others), _add_products(b, own[1], others)
         c, d = _add_products(c, own[2], others), _add_products(d, own[3], others)
@@ -56,9 +62,9 @@ def sixteen_products(features: ndarray, left: Any, right: Any) -> Any:
 
 
 @inlined
-def _two_by_two(features: ndarray, left: Any, right: Any) -> Any:
+def _two_by_two(features: ndarray, steps: Any, left: Any, right: Any) -> Any:
     a, b, c, d = _zeros()
-    for step in range(features.shape[1] // LANES):
+    for step in range(steps[0], steps[1]):
         x, y = load(features, left[0] + step), load(features, left[1] + step)
         u, v = load(features, right[0] + step), load(features, right[1] + step)
         a, b, c, d = a + x * u, b + x * v, c + y * u, d + y * v
