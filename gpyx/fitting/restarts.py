@@ -321,7 +321,7 @@ def leave_plateaus(optimizer: Optimizer, objective: Objective | None = None, *, 
     the end they move only for a gain. Cost: a few values of the objective, and none if nothing is suspect.
     """
     landscape, has_moved = Landscape(optimizer), False
-    groups = [*(revivals := landscape.revivals()), *landscape.retreats()]
+    groups = [*landscape.revivals(), *landscape.retreats()]
     if not groups:
         return False
     margin = (CHANCE_GAIN if is_final else -AFFORDABLE_LOSS) / optimizer.num_rows
@@ -329,23 +329,12 @@ def leave_plateaus(optimizer: Optimizer, objective: Objective | None = None, *, 
         value = optimizer.probe(objective)
         for moves in groups:
             with Contest(optimizer, objective) as contest:
-                # Once a step back has left the plateau and lost, a longer one would only lose more.
-                floor = -np.inf if moves in revivals else value - AFFORDABLE_LOSS / optimizer.num_rows
-                values = _probe_while_above(contest, moves, floor)
+                values = np.array([contest.probe(move) for move in moves])
             good = (values >= max(value + margin, values.max() + min(margin, 0))).nonzero()[0]
             if len(good):
                 moves[good[-1]]()
                 value, has_moved = values[good[-1]], True
     return has_moved
-
-
-def _probe_while_above(contest: Contest, moves: list[Move], floor: float) -> np.ndarray:
-    values = np.full(len(moves), -np.inf)
-    for number, move in enumerate(moves):
-        values[number] = contest.probe(move)
-        if values[number] < floor:
-            break
-    return values
 
 
 def climb_to_end(

@@ -6,6 +6,8 @@ from gpytorch import kernels
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 
 import gpyx
+from gpyx.vecchia.factor.batch import Problem
+from gpyx.vecchia.factor.covariance import MemberKernel
 from gpyx.vecchia.graph.outputs import OutputPointSet
 from gpyx.vecchia.scheme import knots, likelihood, selection
 from tests.support import StockGP, assert_covariance_near, assert_each_near, assert_near, log_likelihood, wave
@@ -171,3 +173,14 @@ def test_the_remedy_follows_the_noise_while_training():
         log_likelihood(model)
         ranks.append((model.covar_module.plans.latest[0].remedy, model.covar_module.plans.num_builds))
     assert ranks[0] == ranks[1] and ranks[0][0] != (0, False) == ranks[2][0]
+
+
+def test_a_smooth_term_gets_its_knots_before_a_rough_one_of_more_variance():
+    x = torch.linspace(0, 1, 2000).double().unsqueeze(-1)
+    smooth = kernels.ScaleKernel(kernels.RBFKernel().initialize(lengthscale=0.1)).initialize(outputscale=0.01)
+    kernel = MemberKernel((smooth + kernels.MaternKernel(0.5).initialize(lengthscale=1e-3)).double(), (), ())
+    problem = Problem(kernel, x, torch.full_like(x[:, 0], 0.1), x.new_ones(()))
+    codes = knots.KnotSequence(problem, torch.arange(2000), 64, by_term=True).first(64)
+    with torch.no_grad():
+        explained = knots.Knots.at(problem, codes[codes // 2000 == 1]).features(x).square().sum(1)
+    assert (1 - explained / 0.01).mean() < 1e-3
