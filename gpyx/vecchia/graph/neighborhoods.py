@@ -36,22 +36,18 @@ class Neighborhoods:
     def __init__(self, sets: list[PointSet], order: Tensor) -> None:
         self.sets, self.order, self.positions = sets, order, inverse_permutation(order)
 
-    def search(
-        self, queries: list[Tensor], limits: Tensor, count: int, room: int, min_rows: int = 0
-    ) -> list[Found]:
+    def search(self, queries: list[Tensor], limits: Tensor, count: int, room: int) -> list[Found]:
         """The `count` nearest rows before each query's limit, and at most `room` others. Lists may overlap.
 
         Args:
             queries: For each metric, `(t, its columns)`.
             limits: `(t,)`: positions in the order.
-            min_rows: Scales with fewer rows in all are left out.
         """
         n = len(self.order)
         thinnings = [THINNING**k for k in range(1, n.bit_length()) if n >= MIN_COARSEST_ROWS * THINNING**k]
         others = [(0, limits // thinning, SCALE_SHARE) for thinning in thinnings]
         others += [(metric, limits, SUMMAND_SHARE) for metric in range(1, len(self.sets))]
         unit = min(count, room / max(sum(share for *_, share in others), SCALE_SHARE))
-        del others[sum(n >= min_rows * thinning for thinning in thinnings) : len(thinnings)]
         result = []
         for metric, ends, size in [(0, limits, count), *((m, ends, int(unit * s)) for m, ends, s in others)]:
             if size:

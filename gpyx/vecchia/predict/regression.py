@@ -140,11 +140,7 @@ class Regressor:
             new[1:] - new[0] + points.points[0] for new, points in zip(metrics, search.sets, strict=False)
         ]
         limits = search.order.new_full((len(x),), len(train_x))
-        room = 0 if self._is_plain else room_beside(self._count)
-        # The knots stand in for the scales that have fewer rows than they.
-        lists = search.search(
-            queries, limits, self._count, room, 0 if self.knots is None else self.knots.rank
-        )
+        lists = search.search(queries, limits, self._count, 0 if self._is_plain else room_beside(self._count))
         factors = []
         for metric, rows in lists:
             # With several outputs a list is not ordered by distance alone, since each is sure of a share.
