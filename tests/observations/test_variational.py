@@ -249,7 +249,9 @@ def test_students_expected_density_is_the_average_and_no_loose_bound():
     family, grid = StudentT(y.new_tensor(0.3), y.new_tensor(3.0)), torch.linspace(-8, 8, 4001).double()
     densities = family.log_density(y.unsqueeze(-1), sd.unsqueeze(-1) * grid)
     average = densities @ (-grid.square() / 2).softmax(0)
-    assert (family.expected(y, torch.zeros_like(y), sd).log_density - average).abs().max() < 2e-3
+    value, gradient, _ = family.expected(y, mean := torch.zeros_like(y).requires_grad_(), sd)
+    assert (value - average).abs().max() < 2e-3
+    assert_near(gradient, torch.autograd.grad(value.sum(), mean)[0])
 
 
 def test_a_named_rule_predicts_classes_as_the_exact_gp_does_from_the_same_sites():

@@ -29,17 +29,21 @@ class StudentT(Family):
         return latent.numpy() + self.scale.item() * errors
 
     def expected(self, y: Tensor, mean: Tensor, sd: Tensor) -> Expected:
-        """The gradient and weight come from a bound in which the error is normal with an unknown precision.
+        """By quadrature, but for the weight, which could be negative.
 
-        Its weights are positive. Its value would favour light tails, so the density takes a quadrature.
+        That comes from a bound in which the error is normal with an unknown precision.
         """
         scale, nu = self.scale.to(y), self.degrees_of_freedom.to(y)
         nodes, shares = hermite_rule(_NUM_NODES, y)
         errors = (y - mean).unsqueeze(-1) + sd.unsqueeze(-1) * nodes
         peak = ((nu + 1) / 2).lgamma() - (nu / 2).lgamma() - (nu * torch.pi).log() / 2 - scale.log()
-        fall = (errors.square() / (nu * scale**2).unsqueeze(-1)).log1p() @ shares
+        spread = (nu * scale**2).unsqueeze(-1)
+        fall, pull = (
+            (errors.square() / spread).log1p() @ shares,
+            (errors / (spread + errors.square())) @ shares,
+        )
         weight = (nu + 1) / (nu * scale**2 + (y - mean).square() + sd.square())
-        return Expected(peak - (nu + 1) / 2 * fall, weight * (y - mean), weight)
+        return Expected(peak - (nu + 1) / 2 * fall, (nu + 1) * pull, weight)
 
     def cdf(self, y: Tensor, latent: Tensor) -> Tensor:
         return by_scipy(scipy.special.stdtr, self.degrees_of_freedom, (y - latent) / self.scale)
