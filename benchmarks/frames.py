@@ -14,6 +14,7 @@ from benchmarks.vecchia import compare, peer
 from benchmarks.vecchia_family import fitted, random_field
 
 GROUPED_ROWS, LEFT_OUT_ROWS, HOUSES = 50_000, 100_000, 25_357
+PEER_SECONDS = 600
 COVARIATES = ["age", "TLA", "lotsize", "rooms", "wall", "garage"]
 REGIONS = {
     "tropics": (20, 380, -15, 15),
@@ -40,32 +41,22 @@ def groups():
     )
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         try:
-            compare("Fit", ours, pool.apply_async(_peer_fit_time, (table[:n], y[:n])).get(5 * ours))
+            theirs, mean, variance = pool.apply_async(_peer_with_groups, (table, y, n)).get(PEER_SECONDS)
         except multiprocessing.TimeoutError:
-            print(f"GPBoost had not finished its fit after {5 * ours:.0f} s", flush=True)
-    # So it gets our estimates, which 50,000 rows leave little doubt about.
-    other, kernel = _peer_with_groups(table[:n]), model.covar_module.base_kernel
-    other.set_optim_params({"init_aux_pars": np.array([model.noise.item()])})
-    estimates = model.groups.variance, kernel.outputscale, kernel.base_kernel.lengthscale
+            print(f"GPBoost gave no answer in {PEER_SECONDS} s, over {PEER_SECONDS / ours:.1f}x as long")
+            return
+    compare("Fit", ours, theirs)
+    print("GPBoost:", scores(y[n:], mean, variance))
+
+
+def _peer_with_groups(table, y, n):
+    x, labels, ones = table[:, :2], table[:, 2].astype(int), np.ones((len(y), 1))
+    other = peer(x[:n], group_data=labels[:n], gp_approx="vecchia_latent")
+    seconds, _ = timed(lambda: other.fit(y[:n], X=ones[:n]))
+    print(f"GPBoost, {seconds:.1f} s", flush=True)
     other.set_prediction_data(nsim_var_pred=100)
-    constant = model.mean_module.beta.item()
-    new = other.predict(
-        y=y[:n] - constant,
-        gp_coords_pred=table[n:, :2],
-        group_data_pred=labels[n:],
-        cov_pars=np.array([each.item() for each in estimates]),
-        predict_var=True,
-        predict_response=False,
-    )
-    print("GPBoost:", scores(y[n:], constant + new["mu"], new["var"] + model.noise.item()))
-
-
-def _peer_with_groups(table):
-    return peer(table[:, :2], group_data=table[:, 2].astype(int), gp_approx="vecchia_latent")
-
-
-def _peer_fit_time(table, y):
-    return timed(lambda: _peer_with_groups(table).fit(y, X=np.ones((len(y), 1))))[0]
+    new = other.predict(gp_coords_pred=x[n:], group_data_pred=labels[n:], X_pred=ones[n:], predict_var=True)
+    return seconds, new["mu"], new["var"]
 
 
 def leave_one_out():
