@@ -47,6 +47,8 @@ def request_for(
         )
     if count is None:
         count = max(MIN_PREDICTION_NEIGHBORS, m + min(m, MOST_ADDED_FOR_PREDICTION))
+        # SGV is chosen for noisy data, where more rows count, and a named rule gets no knots for that.
+        count *= 2 if variant == "sgv" and data.is_gaussian and not is_auto else 1
     # With so few rows, one factorisation of them all is cheaper than one for each new row.
     few = MAX_EXACT_ROWS if is_auto else min(4 * count, MAX_EXACT_ROWS // 2)
     max_dense_rows = max(count, few if is_default else 0, m + 1 if isinstance(rule.neighbors, str) else 0)
