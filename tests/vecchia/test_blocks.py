@@ -154,3 +154,20 @@ def test_transposed_products_with_many_columns(num_columns, backend):
     weights, columns = torch.rand(70, 6).double() * (rows >= 0), torch.randn(70, num_columns).double()
     dense = weights.new_zeros(70, 70).scatter_add(1, rows.clamp_min(0), weights)
     assert_near(sparse.multiply_transposed(pattern, weights, columns), dense.T @ columns)
+
+
+def test_wide_features_are_right_whichever_variables_a_block_shares_with_the_last(backend):
+    # Variables 4,096 apart compete for one entry in the compiled loop's table of slots.
+    pool = torch.cat([torch.arange(8), 4096 + torch.arange(8)])
+    rows = pool[torch.rand(60, 16).argsort()[:, :11]].where(
+        torch.arange(11) < torch.randint(1, 12, (60, 1)), -1
+    )
+    kernel, x, features = matern(1.5), wave(4104)[0], 0.01 * torch.randn(4104, 300).double()
+    actual = conditional_weights(
+        MemberKernel(kernel, (), ()), x, x.new_ones(4104), Pattern.from_padded(rows), features
+    )
+    for weights, row in zip(actual, rows, strict=True):
+        own = row[row >= 0]
+        rest = kernel(x[own]).to_dense() + torch.eye(len(own)) - features[own] @ features[own].T
+        first = rest.inverse()[0]
+        assert_near(weights[: len(own)], first / first[0].sqrt())

@@ -15,15 +15,16 @@ from torch import Tensor
 from gpyx.parallel.compiler import floats, inlined
 from gpyx.parallel.memory import host_array
 from gpyx.vecchia.backends.interface import Blocks
-from gpyx.vecchia.backends.numba.features import four_rows, sixteen_products, whole_lanes
+from gpyx.vecchia.backends.numba.features import whole_lanes
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, zero_unless_greater
+from gpyx.vecchia.backends.numba.products import Products, move_to_block, no_products
 from gpyx.vecchia.backends.pattern import MIN_PIVOT
 
 MAX_PRODUCTS_PER_FEATURE = 4
 """The features' products are kept for the backward pass if they take at most this many times their memory."""
 
-_VECTORS_PER_PASS = 32
-"""Of each variable's features. So few stay in the cache for a whole block."""
+type Workspace = tuple[ndarray, ndarray, ndarray, ndarray, Products]
+"""One thread's variables, sizes, packed triangle, two vectors and latest products."""
 
 
 class Rows(NamedTuple):
@@ -86,41 +87,33 @@ def _diagonal_place(rows: Rows, block: int, k: int, variable: int) -> int:
 
 
 @inlined
-def _multiply_features(features: ndarray, variables: ndarray, last: int, products: ndarray) -> None:
-    """The packed triangle of F F' on the variables up to `last`."""
-    num_vectors = features.shape[1] // LANES
-    products[:] = 0.0
-    for first in range(0, num_vectors, _VECTORS_PER_PASS):
-        steps = first, min(first + _VECTORS_PER_PASS, num_vectors)
-        for i in range(0, last + 1, 4):
-            left = four_rows(variables, i, last, features)
-            for j in range(0, i + 1, 4):
-                tile = sixteen_products(features, steps, left, four_rows(variables, j, last, features))
-                for a in range(min(4, last + 1 - i)):
-                    for b in range(min(4, i + a + 1 - j)):
-                        products[row_start(i + a) + j + b] += tile[4 * a + b]
-
-
-@inlined
-def _subtract_products(rows: Rows, first: int, variables: ndarray, sizes: ndarray, triangle: ndarray) -> None:
+def _subtract_products(rows: Rows, first: int, work: Workspace) -> None:
     """A lane at a time, since it is a variable's features that lie side by side in memory."""
-    spare = np.empty(len(triangle))
+    variables, sizes, triangle, _, known = work
     for lane in range(LANES):
-        products = rows.products[first + lane] if len(rows.products) and sizes[lane] else spare
-        if not rows.has_products:
-            _multiply_features(rows.features, variables[:, lane], sizes[lane] - 1, products)
-        for entry in range(row_start(sizes[lane])):
-            triangle[entry, lane] -= products[entry]
+        if not sizes[lane]:
+            break
+        if rows.has_products:
+            for entry in range(row_start(sizes[lane])):
+                triangle[entry, lane] -= rows.products[first + lane, entry]
+            continue
+        move_to_block(known, rows.features, variables[: sizes[lane], lane])
+        for i in range(sizes[lane]):
+            start, products = np.uint64(row_start(i)), known.square[known.slots[i]]
+            for j in range(np.uint64(i + 1)):
+                product = products[np.uint32(known.slots[j])]
+                triangle[start + j, lane] -= product
+                if len(rows.products):
+                    rows.products[first + lane, start + j] = product
 
 
 @inlined
-def factorise(
-    rows: Rows, first: int, size: int, variables: ndarray, sizes: ndarray, triangle: ndarray, floors: ndarray
-) -> None:
+def factorise(rows: Rows, first: int, size: int, work: Workspace) -> None:
     """Complete the kernel's values to the blocks, then overwrite `triangle` with L, its diagonal inverted.
 
     An inverse pivot of zero marks a failure, or a row past the lane's size, and blanks that column.
     """
+    variables, sizes, triangle, floors, _ = work
     for k in range(size):
         entry = row_start(k) + k
         for lane in range(LANES):
@@ -131,7 +124,7 @@ def factorise(
                 triangle[entry, lane] = total * (1 + rows.jitter[first + lane])
                 floors[k, lane] = total * MIN_PIVOT
     if rows.features.shape[1]:
-        _subtract_products(rows, first, variables, sizes, triangle)
+        _subtract_products(rows, first, work)
     for j in range(size):
         own = row_start(j)
         pivot = load(triangle, own + j)
@@ -222,13 +215,13 @@ def pull_back(
     first: int,
     count: int,
     size: int,
-    work: tuple[ndarray, ...],
+    work: Workspace,
     given: tuple[ndarray, ...],
     by_entries: ndarray,
     by_diagonal: ndarray,
 ) -> None:
     """Set `by_entries` to the cotangent of the packed covariances, and add to that of the diagonal."""
-    (variables, lengths, triangle, vectors), (weights, by_weights, pulls) = work, given
+    (variables, lengths, triangle, vectors, _), (weights, by_weights, pulls) = work, given
     width = weights.shape[1]
     u, a = vectors[:width], vectors[width:]
     for entry in range(row_start(size)):
@@ -269,7 +262,8 @@ def pull_back(
 
 
 @inlined
-def workspace(width: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    """One thread's variables, sizes, packed triangle and two vectors."""
+def workspace(rows: Rows) -> Workspace:
+    width = rows.indices.shape[1]
     variables, sizes = np.zeros((width, LANES), np.int32), np.zeros(LANES, np.int64)
-    return variables, sizes, scratch(row_start(width)), scratch(2 * width)
+    known = no_products(width if rows.features.shape[1] else 0)
+    return variables, sizes, scratch(row_start(width)), scratch(2 * width), known

@@ -109,12 +109,12 @@ def _gather(
 def _factor(
     start: int, stop: int, rows: Rows, offsets: ndarray, slots: ndarray, values: ndarray, weights: ndarray
 ) -> None:
-    variables, sizes, triangle, vectors = workspace(weights.shape[1])
+    variables, sizes, triangle, vectors, _ = work = workspace(rows)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _gather(first, count, size, offsets, slots, values, triangle)
-        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        factorise(rows, first, size, work)
         write_weights(rows, first, count, triangle, vectors, sizes, weights)
 
 
@@ -130,13 +130,13 @@ def _adjoint(
     by_values: ndarray,
     by_diagonal: ndarray,
 ) -> None:
-    variables, sizes, triangle, vectors = work = workspace(rows.indices.shape[1])
+    variables, sizes, triangle, _, _ = work = workspace(rows)
     by_entries = scratch(len(triangle))
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _gather(first, count, size, offsets, slots, values, triangle)
-        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        factorise(rows, first, size, work)
         pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
         for lane in range(count):
             block, offset = first + lane, np.uint64(offsets[first + lane])

@@ -124,7 +124,7 @@ def _fill(
 @compiled
 def _factor(start: int, stop: int, rows: Rows, terms: TermArrays, weights: ndarray) -> None:
     width = weights.shape[1]
-    variables, sizes, triangle, vectors = workspace(width)
+    variables, sizes, triangle, vectors, _ = work = workspace(rows)
     local = scratch(terms.coordinates.shape[1] * width)
     # A single term's squared distances can turn into covariances in place, within the first-level cache.
     distances = triangle if len(terms.profiles) == 1 else scratch(len(triangle))
@@ -133,7 +133,7 @@ def _factor(start: int, stop: int, rows: Rows, terms: TermArrays, weights: ndarr
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _fill(terms, size, variables, local, triangle, distances, no_slopes)
-        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        factorise(rows, first, size, work)
         write_weights(rows, first, count, triangle, vectors, sizes, weights)
 
 
@@ -149,7 +149,7 @@ def _adjoint(
     by_diagonal: ndarray,
 ) -> None:
     width, num_terms, num_columns = rows.indices.shape[1], len(terms.profiles), terms.coordinates.shape[1]
-    variables, sizes, triangle, vectors = work = workspace(width)
+    variables, sizes, triangle, _, _ = work = workspace(rows)
     local, by_local = scratch(num_columns * width), scratch(num_columns * width)
     values, slopes = scratch(num_terms * len(triangle)), scratch(num_terms * len(triangle))
     by_entries, by_variance = scratch(len(triangle)), scratch(num_terms)
@@ -157,7 +157,7 @@ def _adjoint(
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _fill(terms, size, variables, local, triangle, values, slopes)
-        factorise(rows, first, size, variables, sizes, triangle, vectors)
+        factorise(rows, first, size, work)
         pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
         for term in range(num_terms):
             offset, total, factor = term * len(triangle), broadcast(0.0), 2 * terms.variances[term]
