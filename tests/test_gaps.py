@@ -7,9 +7,10 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel
 
 import gpyx
+from gpyx.linalg.jackknife import gap_errors
 from gpyx.rvm.novelty import Novelty
 from tests.draws import draw
-from tests.support import wave
+from tests.support import assert_near, wave
 
 KINDS = [gpyx.RVM, partial(gpyx.FICGP, num_inducing=100, active_set="kmeans")]
 
@@ -48,3 +49,65 @@ def test_one_row_in_a_hole_does_not_hide_it_from_the_rvm():
     kernel, gap = RBFKernel().double().initialize(lengthscale=0.04), x.new_tensor([[0.5, 0.26]])
     with_row, without = (Novelty(kernel, rows, x.new_full((1,), 10.0), 200)(gap) for rows in (x, x[:-1]))
     assert with_row > 0.5 and (with_row - without).abs() < 0.05
+
+
+def ridge_fit(features, y):
+    precision = features.T @ features + torch.eye(features.shape[1])
+    return torch.linalg.solve(precision, features.T @ y), torch.linalg.cholesky(precision.inverse())
+
+
+def gaps_of(x, features, y):
+    mean, root = ridge_fit(features, y)
+    parts = features @ root, y - features @ mean, torch.ones_like(y)
+    return gap_errors(x, features.shape[1], lambda rows: [part[rows] for part in parts]), mean, root
+
+
+def test_the_shifts_are_those_of_refitting_without_each_block():
+    x = torch.linspace(0, 1, 400).double().unsqueeze(-1)
+    features, y = (-20 * (x - torch.linspace(0, 1, 6)).square()).exp(), 30 * (40 * x[:, 0]).sin()
+    gaps, mean, root = gaps_of(x, features, y)
+    kept = (torch.arange(400) // 100 != torch.arange(4).unsqueeze(-1)).unbind()
+    expected = torch.stack([mean - ridge_fit(features[rows], y[rows])[0] for rows in kept], -1)
+    actual = root @ gaps.shifts
+    assert 0.95 < (share := actual.norm() / expected.norm()) < 1
+    assert_near(actual, share * expected, 1e-5)
+
+
+def test_data_from_the_model_itself_seldom_widen_its_intervals():
+    x = torch.rand(600, 2).double()
+    features = (-20 * torch.cdist(x, x[:40]).square()).exp()
+    draws = (features @ torch.randn(40).double() + torch.randn(600) for _ in range(100))
+    assert sum(gaps_of(x, features, y)[0] is not None for y in draws) <= 5
+
+
+@pytest.fixture(scope="module")
+def detail():
+    """A field with far more detail than 40 points can follow, and many rows for each."""
+    torch.manual_seed(0)
+    x, frequencies = torch.rand(12_000, 2).double(), 8 * torch.randn(2, 200) / torch.randn(200)
+    y = (x @ frequencies.double() + 7 * torch.rand(200)).cos().sum(1) / 10
+    in_hole = ((x[:, None] - torch.rand(8, 2)).norm(dim=-1) < 0.12).any(1)
+    return x, y, in_hole
+
+
+@pytest.mark.parametrize(
+    "kind", [partial(gpyx.RVM, max_vectors=40), partial(gpyx.FICGP, num_inducing=40, active_set="kmeans")]
+)
+def test_unresolved_detail_widens_intervals_in_holes_and_hardly_elsewhere(kind, detail, tmp_path):
+    x, y, in_hole = detail
+    gpyx.fit(model := kind(x[~in_hole], y[~in_hole]))
+    prediction, own = model.predict(x), model.likelihood(model(x))
+    ratios = prediction.variance / own.variance
+    assert ratios[in_hole].mean() > 1.1 and ratios[~in_hole].median() < 1.01
+    assert_near(prediction.mean, own.mean)
+    assert_near(model.predict(x[:50]).covariance.to_dense().diagonal(), prediction.variance[:50])
+    gpyx.save(model, tmp_path / "model", data=False)
+    assert_near(gpyx.load(tmp_path / "model").predict(x).variance, prediction.variance)
+
+
+@pytest.mark.parametrize(("variance", "step"), [("textbook", 10), ("calibrated", 1)])
+def test_fic_adds_nothing_if_told_not_to_or_if_it_is_the_exact_gp(variance, step, detail):
+    x, y, _ = detail
+    kernel = MaternKernel(0.5).double().initialize(lengthscale=30.0)
+    model = gpyx.FICGP(x[:300], y[:300], kernel, basis="none", active_set=x[:300:step], variance=variance)
+    assert_near(model.predict(x, noise=False).variance, model(x).variance)

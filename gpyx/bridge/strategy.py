@@ -90,6 +90,7 @@ class PredictionStrategy:
         self._data = tuple(tensor.detach() for tensor in data) if self._detach else data
         self._posteriors: dict[tuple[torch.dtype, torch.device, str], Posterior] = {}
         self._with_trend: PredictionStrategy | None = None
+        self._options: dict[str, Any] = {}
 
     @property
     def kernel(self) -> Any:
@@ -101,12 +102,13 @@ class PredictionStrategy:
         """The arguments of the kernel's `condition`."""
         return self._observed(*self._data)
 
-    def with_columns(self, columns: Tensor) -> Self:
-        """A copy whose `predict` treats `columns`, `(*batch, n, k)`, as further targets."""
+    def with_columns(self, columns: Tensor, **options: Any) -> Self:
+        """A copy with `columns`, `(*batch, n, k)`, as further targets, and `options` for `condition`."""
         *rest, residuals = self._data
         columns = (columns.detach() if self._detach else columns).expand(*residuals.shape[:-1], -1)
         result = copy(self)
         result._data, result._posteriors = (*rest, torch.cat([residuals, columns], -1)), {}
+        result._options = options
         return result
 
     def predict(self, features: Tensor) -> tuple[Tensor, LinearOperator]:
@@ -141,7 +143,7 @@ class PredictionStrategy:
         return x, noise, scale, columns
 
     def _condition(self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor) -> Posterior:
-        return self._kernel.condition(x, noise, scale, columns)
+        return self._kernel.condition(x, noise, scale, columns, **self._options)
 
     def exact_prediction(
         self,

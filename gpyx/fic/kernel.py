@@ -85,12 +85,22 @@ class FICKernel(ApproximationKernel):
         return StreamedFICLinearOperator(x, noise, source=Source(self._prior(scale)))
 
     def condition(
-        self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
+        self,
+        x: Tensor,
+        noise: Tensor,
+        scale: Tensor,
+        columns: Tensor,
+        *,
+        is_gaussian: bool = True,
+        measures_gaps: bool = False,
     ) -> FICPosterior:
         # The posterior's factors hold only for the present parameters, so it gets a copy that cannot change.
         owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
         prior = owner._prior(scale)
-        return FICPosterior(prior, prior.statistics(x, noise, columns))
+        posterior = FICPosterior(prior, prior.statistics(x, noise, columns))
+        if measures_gaps:
+            posterior.measure_gaps(x, noise, columns[:, 0])
+        return posterior
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         prior = self._prior(x1.new_ones(()))

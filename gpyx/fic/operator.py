@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gpyx.fic.process import Prior
 from gpyx.guards.checks import require_small
+from gpyx.linalg.jackknife import GapErrors
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.parallel.ranks import current_ranks
 
@@ -22,9 +23,11 @@ class Source:
 
     prior: Prior
     shrinker: Tensor | None = None
+    gaps: GapErrors | None = None
 
     def parts(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.prior.parts(x, training=self.shrinker is None, shrinker=self.shrinker)
+        factor, diagonal = self.prior.parts(x, training=self.shrinker is None, shrinker=self.shrinker)
+        return factor if self.gaps is None else self.gaps.widened(factor), diagonal
 
 
 class StreamedFICLinearOperator(FICLinearOperator):
@@ -53,7 +56,7 @@ class StreamedFICLinearOperator(FICLinearOperator):
         require_small(shape, "The low-rank factor", "Ask for samples or solves at fewer rows.")
         factors, diagonals = zip(*map(self._source.parts, self._source.prior.chunks(self._x)), strict=True)
         diagonal = (torch.cat(diagonals, -1) + self._noise).to(self.dtype)
-        return torch.cat(factors, -2).to(self.dtype).expand(shape), diagonal.expand(shape[:-1])
+        return torch.cat(factors, -2).to(self.dtype).expand(*shape[:-1], -1), diagonal.expand(shape[:-1])
 
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         if self._source.shrinker is not None:

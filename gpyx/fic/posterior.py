@@ -10,9 +10,11 @@ from torch import Tensor
 
 from gpyx.bridge.strategy import PredictionStrategy, training_rows
 from gpyx.fic.operator import Source, StreamedFICLinearOperator
-from gpyx.fic.process import Prior, product
+from gpyx.fic.process import NEGLIGIBLE_COST, Prior, product
 from gpyx.guards.checks import require_finite, require_small
 from gpyx.kernels.cross import cross_covariance
+from gpyx.kernels.tree import metric_coordinates
+from gpyx.linalg.jackknife import GapErrors, gap_errors
 from gpyx.linalg.joint import MAX_DENSE_ROWS, DenseCovariance, LazyCovariance
 from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.low_rank_operator import FICLinearOperator
@@ -21,12 +23,28 @@ from gpyx.linalg.low_rank_operator import FICLinearOperator
 class FICPosterior:
     """Means cost O(u) a row and variances O(u^2), whatever the number of training rows."""
 
+    _gaps: GapErrors | None = None
+
     def __init__(self, prior: Prior, sums: Sums) -> None:
         self.prior, self.sums = prior, sums
         self._shrinker = shrinker = sums.weights().inverse_factor
         # Unlike `Weights.mean`, these products do not copy the factor for each of a batch of targets.
         mean = product(shrinker.mT, product(shrinker, sums.mixed))
         self._coefficients = product(prior.whitener.mT, mean) * prior.scale.sqrt()[..., None, None]
+
+    @torch.no_grad()
+    def measure_gaps(self, x: Tensor, noise: Tensor, targets: Tensor) -> None:
+        """Widen the covariance in gaps, given one model's training rows, unless FIC is as good as exact."""
+        prior = self.prior
+        if prior.unexplained_cost(x, noise) <= NEGLIGIBLE_COST:
+            return
+        whitened_mean = self._shrinker @ self.sums.mixed[:, 0]
+
+        def fitted(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            factor, diagonal = prior.parts(x[rows], training=True, shrinker=self._shrinker)
+            return factor, targets[rows] - factor @ whitened_mean, diagonal + noise[rows]
+
+        self._gaps = gap_errors(metric_coordinates(prior.kernel, x), prior.rank, fitted)
 
     def predict(self, x: Tensor) -> tuple[Tensor, LinearOperator]:
         chunks = self.prior.chunks(x)
@@ -49,7 +67,7 @@ class FICPosterior:
         return DenseCovariance(matrix.diagonal_scatter(covariance.diagonal(), dim1=-2, dim2=-1))
 
     def _with_independent_residuals(self, x: Tensor, means: Tensor, num_chunks: int) -> FICLinearOperator:
-        source = Source(self.prior, self._shrinker)
+        source = Source(self.prior, self._shrinker, self._gaps)
         # Streaming saves no memory if autograd keeps the factor anyway, or if there is only one chunk.
         if means.requires_grad or num_chunks == 1:
             factor, diagonal = (part.to(x.dtype) for part in source.parts(x))

@@ -27,6 +27,12 @@ NOISE_FLOOR = 1e-12
 JITTER_MARGIN = 1e6
 """Jitter in k(Z, Z) does not show in the results if the noise is this many times larger."""
 
+NEGLIGIBLE_COST = 2e-3
+"""In nats a row. Inducing points that lose less are as good as all rows."""
+
+PROBE_ROWS = 5000
+"""The most rows on which that loss is measured."""
+
 
 class Prior:
     """The process at the kernel's present parameters. Cost: O(u^3).
@@ -131,6 +137,13 @@ class Prior:
             diagonal = torch.zeros_like(diagonal)
         features = features if shrinker is None else _apply_lower(shrinker, features)
         return features.mT * self.scale.sqrt()[..., None, None], diagonal * self.scale.unsqueeze(-1)
+
+    @torch.no_grad()
+    def unexplained_cost(self, x: Tensor, noise: Tensor) -> float:
+        """Roughly the nats a row that better points could gain at most, for one model's rows."""
+        crosses = map(self.cross, self.chunks(x[:: 1 + len(x) // PROBE_ROWS]))
+        left = [own - _apply_lower(self.whitener, values).square().sum(-2) for values, own in crosses]
+        return float(self.scale * torch.cat(left).clamp_min(0).mean() / (2 * noise.min() + TINY))
 
     def chunks(self, x: Tensor) -> list[Tensor]:
         """The rows of `x` in parts whose features are small."""

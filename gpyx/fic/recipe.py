@@ -9,6 +9,7 @@ from torch.nn.utils.parametrize import register_parametrization
 
 from gpyx.fic.active_set import GREEDY_RULES
 from gpyx.fic.kernel import FICKernel
+from gpyx.fic.process import NEGLIGIBLE_COST
 from gpyx.fitting.lbfgs import Curvature
 from gpyx.fitting.optimizer import WARM_START_TOLERANCE, FitResult, Optimizer
 from gpyx.fitting.parameters import ParameterVector
@@ -16,22 +17,17 @@ from gpyx.fitting.restarts import Landscape, climb_to_end
 from gpyx.fitting.starting_values import column_spreads, start_model
 from gpyx.fitting.warm_start import SUBSET_SIZES, random_rows, subset_sizes, warm_start
 from gpyx.kernels.tree import select_active_dims
-from gpyx.linalg.low_rank import TINY
 
 STARTING_POINTS = 200
 """The most with which starts compete on a subset of the rows."""
 MAX_SELECTIONS = 3
 """The most times that `fit` chooses the active set anew."""
-MIN_GAIN_PER_ROW = 2e-3
-"""In nats. A new active set that gains less is not worth another estimation."""
 MIN_GAIN_PER_POINT = 1 / 3
 """In nats. A rule that reads the targets can gain nearly this much from pure noise."""
 MAX_LEARNING_STEPS = 100
 """For the inducing points, whose last thousands of steps gain little."""
 ROUGH_STEPS = 10
 """After each choice of points."""
-PROBE_ROWS = 5000
-"""The most rows on which the unexplained variance is measured."""
 
 
 def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
@@ -54,10 +50,10 @@ def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
 
 @torch.no_grad()
 def _unexplained_cost(model: ExactGP) -> float:
-    """Roughly the nats a row that better points could gain, at most."""
-    (x,) = model.train_inputs
-    unexplained = model.covar_module.unexplained_variance(x[:: 1 + len(x) // PROBE_ROWS]).mean()
-    return float(unexplained / (2 * model.working_data()[1].min() + TINY))
+    kernel, (x,) = model.covar_module, model.train_inputs
+    return kernel._prior(x.new_ones(())).unexplained_cost(
+        select_active_dims(kernel, x), model.working_data()[1]
+    )
 
 
 def _start_cheaply(optimizer: Optimizer, choice_rows: int = 0) -> None:
@@ -81,9 +77,9 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
     model = optimizer.model
     (x,), vector, value = model.train_inputs, ParameterVector(model), _estimate_roughly(optimizer)
     chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
-    margin = max(MIN_GAIN_PER_ROW, chance_gain / len(x))
+    margin = max(NEGLIGIBLE_COST, chance_gain / len(x))
     for _ in range(MAX_SELECTIONS):
-        if _unexplained_cost(model) <= MIN_GAIN_PER_ROW:
+        if _unexplained_cost(model) <= NEGLIGIBLE_COST:
             return
         points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
         is_better = False

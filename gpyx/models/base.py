@@ -237,8 +237,16 @@ class ReadyModel(PredictionMixin, ExactGP):
     @torch.no_grad()
     def _trend_strategy(self) -> PredictionStrategy:
         """A strategy that also predicts the trend's columns, rebuilt when what it rests on has changed."""
-        (x,), columns = self.train_inputs, self.mean_module.columns
-        return self._predictor.get(self._state, lambda: self._renew_strategy().with_columns(columns(x)))
+
+        def build() -> PredictionStrategy:
+            strategy = self._renew_strategy()
+            return strategy.with_columns(self.mean_module.columns(*self.train_inputs), **self._conditioning())
+
+        return self._predictor.get(self._state, build)
+
+    def _conditioning(self) -> dict[str, Any]:
+        """Options of the kernel's `condition` that only `predict` uses."""
+        return {}
 
     def _renew_strategy(self) -> PredictionStrategy:
         """Build the one that `model(x)` and `get_fantasy_model` use."""

@@ -44,6 +44,8 @@ class FICGP(OwnKernelModel):
         learn_inducing_points: Whether `fit` moves them. It does so under the variational bound, and then
             estimates the other parameters under `approximation`, so the noise does not collapse.
         approximation: As for `FICKernel`.
+        variance: `"calibrated"` widens the intervals of `predict` in gaps, if blocks of the training rows
+            show that the model is too sure there; `"textbook"` is FIC's own.
         likelihood: As for `VecchiaGP`, and so are `noise`, `exposure`, `trials` and `inference`.
         num_candidates: As for `select_active_set`.
         tolerance: As for `select_active_set`.
@@ -67,6 +69,7 @@ class FICGP(OwnKernelModel):
         active_set: Any = "auto",
         learn_inducing_points: bool = False,
         approximation: str = "fic",
+        variance: str = "calibrated",
         likelihood: str = "gaussian",
         noise: Any = None,
         sample_weight: Any = None,
@@ -77,6 +80,7 @@ class FICGP(OwnKernelModel):
         tolerance: float = 1e-9,
         seed: int = 0,
     ) -> None:
+        require_choice(variance, "variance", ["calibrated", "textbook"])
         x = read_inputs(x, covariates, groups)
         data, observations = read_observations(
             x, y, likelihood, noise=noise, exposure=exposure, trials=trials, inference=inference
@@ -92,7 +96,7 @@ class FICGP(OwnKernelModel):
         self._note_given(kernel)
         # Few points among many rows resolve little of a second scale, which triples the time of the fit.
         self.may_add_term = not subset_sizes(self)
-        self.learn_inducing_points = learn_inducing_points
+        self.learn_inducing_points, self._variance = learn_inducing_points, variance
         self._rule = active_set if isinstance(active_set, str) else None
         self._selection: dict[str, Any] = {
             "num_inducing": num_inducing,
@@ -118,6 +122,10 @@ class FICGP(OwnKernelModel):
 
     def fit_with(self, optimizer: Optimizer) -> FitResult:
         return with_varying_noise(optimizer, fit_ready_model(optimizer, self._rule))
+
+    def _conditioning(self) -> dict[str, Any]:
+        is_plain = self.observations.is_gaussian and self.covar_module.approximation == "fic"
+        return {"measures_gaps": is_plain and self._variance == "calibrated"}
 
     def select_points(self, rule: str) -> None:
         """Choose the inducing points by a rule of `select_active_set`, at the current parameters."""

@@ -17,6 +17,7 @@ from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.fitting.parameters import frozen
 from gpyx.fitting.starting_values import start_kernel
 from gpyx.guards.checks import require_choice
+from gpyx.kernels.tree import metric_coordinates
 from gpyx.models.base import ReadyModel
 from gpyx.models.summary import Estimate, Summary, estimates
 from gpyx.observations.gaussian import GaussianNoise
@@ -223,7 +224,12 @@ class RVM(ReadyModel):
             if self.classes is not None:
                 return class_posterior(kernel, data)
             noise, scale = noise_variances(self.likelihood, self.train_targets, [data.x]), data.x.new_ones(())
-            return kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
+            posterior = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
+            if kernel.variance == "textbook":
+                return posterior
+            return posterior.with_gaps(
+                data.x, metric_coordinates(kernel.base_kernel, data.x), noise, data.targets
+            )
 
         return self._predictor.get(self._state, build)
 

@@ -1,13 +1,14 @@
 """Predictions from the relevance vectors alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
 from gpyx.kernels.cross import row_chunks
+from gpyx.linalg.jackknife import GapErrors, gap_errors
 from gpyx.linalg.low_rank import Diagonal, LowRankPlus, Sums
 from gpyx.linalg.low_rank_operator import FICLinearOperator
 from gpyx.rvm.novelty import Novelty
@@ -24,6 +25,7 @@ class WeightPosterior:
         root: `(*batch, r, r)`; the covariance is `root @ root.mT`.
         novelty: None for the textbook variance.
         targets: The mean and the variance, each `(*batch, 1)`, of the first set of targets.
+        gaps: Further errors of the weights.
     """
 
     basis: Callable[[Tensor], Tensor]
@@ -31,13 +33,26 @@ class WeightPosterior:
     root: Tensor
     novelty: Novelty | None
     targets: tuple[Tensor, Tensor]
+    gaps: GapErrors | None = None
 
     def predict(self, x: Tensor) -> tuple[Tensor, FICLinearOperator]:
         """The means, `(*batch, t, k)`, and the latent covariance. Cost: O(t r^2)."""
         columns = self.basis(x).mT
         means = columns @ self.mean
         remote = remote_variance(self.novelty, x, means[..., 0], *self.targets)
-        return means.to(x.dtype), FICLinearOperator((columns @ self.root).to(x.dtype), remote.to(x.dtype))
+        factor = columns @ self.root
+        factor = factor if self.gaps is None else self.gaps.widened(factor)
+        return means.to(x.dtype), FICLinearOperator(factor.to(x.dtype), remote.to(x.dtype))
+
+    def with_gaps(self, x: Tensor, points: Tensor, noise: Tensor, targets: Tensor) -> WeightPosterior:
+        """Widened in gaps, given one model's training rows, and those as `points` in the kernel's metric."""
+        noise = noise.double().maximum(least_noise(targets.unsqueeze(-1)))
+
+        def fitted(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            columns = self.basis(x[rows]).mT
+            return columns @ self.root, targets[rows] - columns @ self.mean[:, 0], noise[rows]
+
+        return replace(self, gaps=gap_errors(points, len(self.root), fitted))
 
 
 def remote_variance(
