@@ -94,10 +94,12 @@ class Recipe:
         self._observations, self._optimizer = observations, optimizer
         self._for_tuning = _with_resolvable_noise(observations)
         self._vector = ParameterVector(self._kernel.base_kernel)
-        self._kept = self._vector.get()
+        self._kept, self._price = self._vector.get(), 0.0
 
     def run(self, *, learn_kernel: bool) -> FitResult:
         optimizer, start = self._optimizer, None
+        # A kernel that was fitted to the rows makes chance gains easier, so columns then have a price.
+        self._price = VECTOR_PRICE if learn_kernel and self._vector.parameters else 0.0
         numbers = candidates(self._kernel, self._num_candidates())
         try:
             if learn_kernel and self._vector.parameters:
@@ -263,7 +265,9 @@ class Recipe:
             kept, columns = (start[0].unsqueeze(-1) // size == problem.design.numbers).nonzero().unbind(1)
             active = problem.at(columns * size + start[0][kept] % size, start[1][kept])
             active = active if active.is_valid else problem.update(problem.empty())
-        return Search(problem, active, tolerance=tolerance, max_vectors=self._limits.max_vectors)
+        return Search(
+            problem, active, tolerance=tolerance, max_vectors=self._limits.max_vectors, price=self._price
+        )
 
     def _write(self, problem: Problem, active: ActiveSet) -> None:
         self._kernel.prior.keep(problem.numbers(active.index), active.variances.reciprocal())

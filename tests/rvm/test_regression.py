@@ -15,6 +15,7 @@ from gpyx.fitting.optimizer import Optimizer
 from gpyx.rvm.novelty import MIN_LANDMARKS
 from gpyx.rvm.search.problems import Observations
 from gpyx.rvm.search.tuning import ProfiledEvidence
+from tests.draws import draw
 from tests.rvm.helpers import coverage, dense_design, dense_evidence, fitted, rbf, rms, sinc
 from tests.support import LargestTensor, assert_each_near, assert_near, wave
 
@@ -261,3 +262,18 @@ def test_the_default_cap_warns(monkeypatch):
     monkeypatch.setattr("gpyx.models.rvm.DEFAULT_MAX_VECTORS", 3)
     with pytest.warns(UserWarning, match="Raise max_vectors"):
         fitted(*wave(100))
+
+
+def test_a_learned_kernel_does_not_spend_vectors_on_noise():
+    counts, noises = [], []
+    for seed in range(6):
+        torch.manual_seed(seed)
+        x = torch.rand(200, 6).double()
+        gpyx.fit(
+            model := gpyx.RVM(
+                x, draw(MaternKernel(0.5), 1.5 * x) + torch.randn(200), MaternKernel(0.5, ard_num_dims=6)
+            )
+        )
+        counts.append(len(model.relevance_index))
+        noises.append(model.noise.item())
+    assert np.mean(counts) < 25 and np.mean(noises) > 0.7

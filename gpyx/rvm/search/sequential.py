@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from math import inf
 
+import numpy as np
 import torch
 
 from gpyx.linalg.low_rank import TINY
@@ -20,6 +21,7 @@ MAX_ROWS_TO_RESTART = 600
 """Peaks of the evidence differ by a few nats. With few rows that matters, and looking for others is cheap."""
 
 CLEAR_GAIN = 1.0  # nats that forced columns must gain together, and each new column of a crowded model
+PRICED_SHARES = 0.2, 0.7  # of a crowded model's columns; between these, a column's price rises from zero
 ROUGH, FAIR = 0.2, 0.1  # tolerances, in nats, for trials that may be thrown away
 SETTLED, UNCHANGED = 0.1, 0.01  # shares of `tolerance`: for re-estimation, and for a round that did nothing
 SWAP_GAIN = 3e-4  # nats a row that an exchange at `max_vectors` must gain; smaller gains never run out
@@ -42,9 +44,14 @@ class Search:
 
     Args:
         tolerance: The nats that a column must gain to enter.
+        price: The nats that a jump to another peak must gain for each column that it adds. A single column
+            pays a share of it, which grows as the model becomes crowded.
     """
 
-    def __init__(self, problem: Problem, start: ActiveSet, *, tolerance: float, max_vectors: int) -> None:
+    def __init__(
+        self, problem: Problem, start: ActiveSet, *, tolerance: float, max_vectors: int, price: float = 0.0
+    ) -> None:
+        self._price = price
         self.problem, self.active, self.tolerance, self.max_vectors = problem, start, tolerance, max_vectors
         self.num_rounds = 0
         self._entries = torch.zeros_like(problem.sums.squares)
@@ -111,8 +118,12 @@ class Search:
                 break
         return active
 
+    def _pays(self, trial: ActiveSet, holder: ActiveSet, margin: float) -> bool:
+        return trial.beats(holder, margin + self._price * (len(trial) - len(holder)))
+
     def _threshold(self, active: ActiveSet) -> float:
-        crowding = CLEAR_GAIN if len(active) >= self._crowd else 0.0
+        share = len(active) / self._crowd if self._crowd else 1.0
+        crowding = CLEAR_GAIN if share >= 1 else float(np.interp(share, PRICED_SHARES, (0, self._price)))
         return pull_for(max(self.tolerance, active.rounding, crowding))
 
     def _escape(self, shortlist: Shortlist, start: ActiveSet) -> ActiveSet:
@@ -123,7 +134,7 @@ class Search:
         if forced is None or not forced.is_valid:
             return start
         trial = refine(forced, ROUGH, FEW_STEPS)
-        return trial if trial.beats(start, CLEAR_GAIN) else start
+        return trial if self._pays(trial, start, CLEAR_GAIN) else start
 
     def _restart(self, start: ActiveSet) -> ActiveSet:
         """Climb again from two other places, and return the highest of the three peaks."""
@@ -135,7 +146,7 @@ class Search:
                 if not trial.beats(previous, ROUGH):
                     break
             is_allowed = len(trial) <= min(self._crowd, self.max_vectors)
-            if is_allowed and trial.beats(best, self.tolerance):
+            if is_allowed and self._pays(trial, best, self.tolerance):
                 best = trial
         return best
 
