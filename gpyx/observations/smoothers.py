@@ -86,6 +86,10 @@ class AtLocations(NamedTuple):
         pooled, _ = self.locations.pool(noise, noise.new_empty(len(noise), 0))
         return _Pooled(self.prior.given_noise(pooled), self.locations, noise)
 
+    def on_rows(self, rows: Tensor) -> AtLocations:
+        """For some of the rows, among which is one of each location."""
+        return AtLocations(self.prior, self.locations._replace(of_rows=self.locations.of_rows[rows]))
+
 
 class _Pooled(NamedTuple):
     inner: Smoother

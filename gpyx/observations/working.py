@@ -15,9 +15,9 @@ from torch import Tensor
 
 from gpyx.bridge.means import orthonormalizer
 from gpyx.linalg.low_rank import TINY, Sums
-from gpyx.observations.families import Observable
+from gpyx.observations.families import Binomial, Observable
 from gpyx.observations.newton import TOLERANCE, Step, settle
-from gpyx.observations.smoothers import Prior
+from gpyx.observations.smoothers import AtLocations, Locations, Prior
 
 # The next three are in the family's `unit`.
 
@@ -58,6 +58,11 @@ class Problem(NamedTuple):
     columns: Tensor  # (K, n, p)
     is_variational: bool
     counts: Tensor | float = 1.0  # (n,), the factor on each row's log-likelihood
+    repeats: Tensor | None = None  # (n,), how many equal rows each stands for
+
+    @property
+    def num_rows(self) -> float:
+        return self.y.shape[-1] if self.repeats is None else float(self.repeats.sum())
 
 
 class Working(NamedTuple):
@@ -73,14 +78,57 @@ class Working(NamedTuple):
 
 def solve(problem: Problem, start: Tensor | None = None, *, is_training: bool = False) -> Working:
     """Iterate from the moments `start`. The log-likelihood's gradient includes the fixed point's movement."""
-    tolerance = (
-        (TRAINING_TOLERANCE if is_training else FINAL_TOLERANCE) if problem.is_variational else TOLERANCE
-    )
     if start is None:
         mean, sd = problem.family.first_guess(problem.y)
         start = torch.stack([mean, sd * problem.is_variational]).detach()
     to_orthonormal = orthonormalizer(problem.columns.detach())
     problem = problem._replace(columns=problem.columns @ to_orthonormal)
+    equal = _equal_rows(problem)
+    working = (
+        _iterate(problem, start, is_training)
+        if equal is None
+        else _iterate_merged(problem, start, is_training, equal)
+    )
+    return working._replace(
+        beta=(to_orthonormal @ working.beta.unsqueeze(-1)).squeeze(-1),
+        beta_covariance=to_orthonormal @ working.beta_covariance @ to_orthonormal.mT,
+    )
+
+
+def _equal_rows(problem: Problem) -> Locations | None:
+    """The rows that agree in everything, as 0/1 answers at one place do, if there are any."""
+    prior, y, mean, columns = problem.priors[0], problem.y, problem.mean, problem.columns
+    # Rows whose values are equal could still have different gradients, or different trials.
+    has_trials = isinstance(problem.family, Binomial) and problem.family.trials.numel() > 1
+    if mean.requires_grad or columns.requires_grad or has_trials or not isinstance(prior, AtLocations):
+        return None
+    keys = torch.cat([prior.locations.of_rows.to(y).unsqueeze(0), y, mean, columns.mT.flatten(0, 1)])
+    equal = Locations.of(keys.T)
+    return equal if equal.size < y.shape[-1] else None
+
+
+def _iterate_merged(problem: Problem, start: Tensor, is_training: bool, equal: Locations) -> Working:
+    """One row stands for all that equal it, and its site is shared out among them."""
+    priors, family, y, mean, columns, is_variational, counts, _ = problem
+    rows, ones = equal.of_rows, torch.ones_like(y[0])
+    kept = rows.new_empty(equal.size).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
+    totals, repeats = equal.total(torch.stack([counts * ones, ones], -1)).unbind(-1)
+    priors = [prior.on_rows(kept) for prior in priors if isinstance(prior, AtLocations)]
+    merged = Problem(
+        priors, family, y[:, kept], mean[:, kept], columns[:, kept], is_variational, totals, repeats
+    )
+    working = _iterate(merged, start[..., kept], is_training)
+    return working._replace(
+        targets=working.targets[:, rows],
+        weights=(working.weights / totals)[:, rows] * counts,
+        moments=working.moments[..., rows],
+    )
+
+
+def _iterate(problem: Problem, start: Tensor, is_training: bool) -> Working:
+    tolerance = (
+        (TRAINING_TOLERANCE if is_training else FINAL_TOLERANCE) if problem.is_variational else TOLERANCE
+    )
 
     @torch.no_grad()
     def step_from(moments: Tensor) -> Step:
@@ -93,11 +141,7 @@ def solve(problem: Problem, start: Tensor | None = None, *, is_training: bool = 
     value = working.log_likelihood
     if value.requires_grad:
         value = value + _movement(working, moments, ADJOINT_SLACK * tolerance)
-    return working._replace(
-        beta=(to_orthonormal @ working.beta.unsqueeze(-1)).squeeze(-1),
-        beta_covariance=to_orthonormal @ working.beta_covariance @ to_orthonormal.mT,
-        log_likelihood=value,
-    )
+    return working._replace(log_likelihood=value)
 
 
 def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | float:
@@ -118,15 +162,16 @@ def _movement(working: Working, moments: Tensor, tolerance: float) -> Tensor | f
 
 def working_model(problem: Problem, moments: Tensor) -> Working:
     """One full step, for orthonormal columns."""
-    priors, family, y, mean, columns, is_variational, counts = problem
+    priors, family, y, mean, columns, is_variational, counts, repeats = problem
+    repeats = torch.ones_like(y[0]) if repeats is None else repeats
     centre, sd, unit = moments[0], moments[1] * is_variational, family.unit(y)
     log_density, gradient, weights = (counts * part for part in family.expected(y, centre, sd))
     weights = weights.clamp_min(MIN_WEIGHT / unit**2)
     targets = centre + gradient / weights
-    rough = columns.mT @ (family.rough_latent(y) - mean).unsqueeze(-1)
+    rough = columns.mT @ (repeats * (family.rough_latent(y) - mean)).unsqueeze(-1)
     mean = mean + (columns @ rough).squeeze(-1)
     parts = zip(priors, 1 / weights, targets - mean, columns, strict=True)
-    precision = 1 / (y.shape[-1] * (TREND_SPREAD * unit) ** 2)
+    precision = 1 / (problem.num_rows * (TREND_SPREAD * unit) ** 2)
     fits = [_regress(*part, precision, is_variational) for part in parts]
     fitted, next_sd, step, covariance, evidence = map(torch.stack, zip(*fits, strict=True))
     if len(priors) > 1:

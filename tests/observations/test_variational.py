@@ -6,6 +6,7 @@ import torch
 from gpytorch.means import ConstantMean
 
 import gpyx
+from gpyx.observations import working
 from gpyx.observations.families import StudentT
 from gpyx.observations.families.logit_link import expected_logistic
 from gpyx.sklearn import FICClassifier, VecchiaClassifier
@@ -263,3 +264,30 @@ def test_a_named_rule_predicts_classes_as_the_exact_gp_does_from_the_same_sites(
     ours = model.predict(new_x, noise=False)
     model.covar_module.prediction = "exact"
     assert ((model.predict(new_x, noise=False).mean - ours.mean).abs() < 0.05 * ours.variance.sqrt()).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "inference"),
+    [("bernoulli", "variational"), ("poisson", "laplace"), ("categorical", "variational")],
+)
+def test_merging_equal_rows_changes_nothing(family, inference, monkeypatch):
+    x = torch.rand(30, 2).double()[torch.randint(30, (300,))]
+    y, weights = torch.randint(2 if family == "bernoulli" else 3, (300,)), 0.5 + torch.rand(300)
+    monkeypatch.setattr(working, "TRAINING_TOLERANCE", 1e-6)
+
+    def results():
+        options = {"likelihood": family, "inference": inference, "sample_weight": weights}
+        model = gpyx.VecchiaGP(x, y, basis="linear", **options)
+        value = gpyx.ProfiledMarginalLogLikelihood(model.likelihood, model)(model(x), model.train_targets)
+        slopes, prediction = torch.autograd.grad(value, list(model.parameters())), model.predict(x[:9] + 0.01)
+        return value, *slopes, prediction.mean, prediction.variance
+
+    sizes, iterate = set(), working._iterate
+    monkeypatch.setattr(
+        working, "_iterate", lambda own, *rest: sizes.add(own.y.shape[-1]) or iterate(own, *rest)
+    )
+    merged = results()
+    assert max(sizes) <= 90
+    monkeypatch.setattr(working, "_equal_rows", lambda problem: None)
+    for pair in zip(merged, results(), strict=True):
+        assert_near(*pair, 1e-4)
