@@ -8,6 +8,7 @@ import torch
 from gpytorch.kernels import Kernel
 from torch import Tensor
 
+from gpyx.fic.greedy import SEARCHES
 from gpyx.guards.checks import (
     MAX_DENSE_ENTRIES,
     checked_count,
@@ -16,10 +17,9 @@ from gpyx.guards.checks import (
     require_float64,
     require_small,
 )
-from gpyx.kernels.cross import cross_kernel
 from gpyx.kernels.tree import metric_coordinates
 
-GREEDY_RULES = ("sgma", "entropy", "likelihood")
+GREEDY_RULES = tuple(SEARCHES)
 RULES = ("random", "kmeans", *GREEDY_RULES)
 
 ROWS_PER_POINT = 10
@@ -28,8 +28,6 @@ MIN_ROWS = 2000
 
 RIPPLE = 1e-6  # relative to the spread of the rows; far above rounding, and far below what matters
 KMEANS_ROUNDS = 10
-RESOLVED = 1e-10  # a smaller share of the kernel's variance is rounding error
-TIE = 1e-9  # scores that differ by a smaller share are equal
 
 
 @torch.no_grad()
@@ -91,8 +89,8 @@ def select_active_set(
     rows = rows[: MAX_DENSE_ENTRIES // size]
     num_distinct = min(num_distinct, len(rows))
     per_row = {name: _per_row(given[name], name, x)[rows] for name in needed[1:]}
-    search = _GreedySearch(kernel, x[rows], min(size, num_distinct), method, **per_row)
-    return x[rows[search.run(num_distinct, num_candidates, tolerance, generator)]]
+    search = SEARCHES[method](kernel, x[rows], num_distinct, min(size, num_distinct), **per_row)
+    return x[rows[search.run(num_candidates, tolerance, generator)]]
 
 
 def _given(x: Tensor, values: Any) -> Tensor:
@@ -158,74 +156,3 @@ def _kmeans(x: Tensor, size: int, kernel: Kernel | None, seed: int) -> Tensor:
     centres = clusters.cluster_centers_ + RIPPLE * (points[:size] - clusters.cluster_centers_[::-1])
     nearest = pairwise_distances_argmin(centres, points)
     return torch.from_numpy(np.unique(nearest)).to(x.device)
-
-
-class _GreedySearch:
-    """A Cholesky factorisation whose pivots a rule picks. Cost: O(n u^2) for each candidate of a step.
-
-    For `"entropy"` the pivots include the noise, so `unexplained` is the posterior variance. For
-    `"likelihood"` the inverse covariance of the targets is kept as diag(1 / noise) - W'W.
-    """
-
-    def __init__(
-        self, kernel: Kernel, x: Tensor, size: int, rule: str, noise: Any = None, y: Any = None
-    ) -> None:
-        self.rule, self.size = rule, size
-        self.kernel, self.x = kernel, x
-        self.variances = cross_kernel(kernel, x[:1], x).evaluate()[1]
-        self.unexplained = self.variances.clone()
-        self.features = self.variances.new_empty(size, len(x))
-        if noise is not None:
-            self.noise = noise.maximum(RESOLVED * self.variances.mean())
-        if y is not None:
-            self.corrections = torch.empty_like(self.features)
-            self.solved_targets = y / self.noise
-
-    def run(self, num_distinct: int, num_candidates: int, tolerance: float, generator: Any) -> Tensor:
-        """Return the positions, below `num_distinct`, of the chosen rows."""
-        is_free = np.ones(num_distinct, dtype=bool)
-        chosen: list[int] = []
-        while len(chosen) < self.size and self.unexplained.sum() > tolerance * self.variances.sum():
-            # A row that the chosen ones explain to rounding would give a pivot of noise.
-            is_free &= (self.unexplained > RESOLVED * self.variances)[:num_distinct].cpu().numpy()
-            if not is_free.any():
-                break
-            free = np.flatnonzero(is_free)
-            candidates = generator.choice(free, min(num_candidates, len(free)), replace=False)
-            chosen.append(self._add_best(torch.from_numpy(candidates).to(self.x.device), len(chosen)))
-            is_free[chosen[-1]] = False
-        return torch.tensor(chosen, dtype=torch.int64, device=self.x.device)
-
-    def _add_best(self, candidates: Tensor, step: int) -> int:
-        pivots = self.unexplained[candidates]
-        if self.rule == "entropy":
-            best = _first_best(pivots / self.noise[candidates]).view(1)
-            candidates, pivots = candidates[best], pivots[best] + self.noise[candidates[best]]
-        known = self.features[:step]
-        features = cross_kernel(self.kernel, self.x[candidates], self.x).block(slice(None)).values
-        features.addmm_(known[:, candidates].mT, known, alpha=-1).mul_(pivots.rsqrt().unsqueeze(-1))
-        if self.rule == "likelihood":
-            best = self._most_likely(features, step)
-        else:
-            best = _first_best(torch.linalg.vector_norm(features, dim=-1))
-        self.features[step] = features[best]
-        self.unexplained.sub_(features[best].square()).clamp_min_(0)
-        return int(candidates[best])
-
-    def _most_likely(self, features: Tensor, step: int) -> Tensor:
-        """Pick the feature f that gains most when f f' joins the covariance, and update the inverse."""
-        corrections = self.corrections[:step]
-        projections = features @ corrections.mT
-        norms = 1 + (features.square() @ self.noise.reciprocal() - projections.square().sum(-1)).clamp_min(0)
-        fits = features @ self.solved_targets
-        best = _first_best(fits.square() / norms - norms.log())
-        solved = features[best] / self.noise - projections[best] @ corrections
-        self.corrections[step] = solved / norms[best].sqrt()
-        self.solved_targets -= solved * (fits[best] / norms[best])
-        return best
-
-
-def _first_best(scores: Tensor) -> Tensor:
-    """The first of the highest scores, so that rounding does not decide a tie."""
-    highest = scores.max()
-    return (scores >= highest - TIE * highest.abs()).int().argmax()
