@@ -14,7 +14,7 @@ from benchmarks.vecchia import compare, peer
 from benchmarks.vecchia_family import fitted, random_field
 
 GROUPED_ROWS, LEFT_OUT_ROWS, HOUSES = 50_000, 100_000, 25_357
-PEER_SECONDS = 600
+SCORED_ROWS, PEER_PATIENCE = 10_000, 5
 COVARIATES = ["age", "TLA", "lotsize", "rooms", "wall", "garage"]
 REGIONS = {
     "tropics": (20, 380, -15, 15),
@@ -27,13 +27,16 @@ def report(name, prediction, y):
     print(f"{name}: {scores(y, prediction.mean, prediction.variance)}", flush=True)
 
 
-def groups():
-    """Ten rows a group, scattered over a spatial field."""
-    n = GROUPED_ROWS
+def grouped(n):
+    """Ten rows a group, scattered over a spatial field; and a tenth more rows to predict."""
     x, f, generator = random_field(n + n // 10)
     labels = generator.integers(n // 10, size=len(x))
     y = f + 0.5 * generator.standard_normal(n // 10)[labels] + 0.3 * generator.standard_normal(len(x))
-    table = np.column_stack([x, labels])
+    return np.column_stack([x, labels]), y
+
+
+def groups():
+    n, (table, y) = GROUPED_ROWS, grouped(GROUPED_ROWS)
     fitted(table[:1000], y[:1000], groups=2)
     ours, model = timed(lambda: fitted(table[:n], y[:n], groups=2))
     report(
@@ -41,22 +44,28 @@ def groups():
     )
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         try:
-            theirs, mean, variance = pool.apply_async(_peer_with_groups, (table, y, n)).get(PEER_SECONDS)
+            compare("Fit", ours, pool.apply_async(_fit_peer, (table[:n], y[:n])).get(PEER_PATIENCE * ours))
         except multiprocessing.TimeoutError:
-            print(f"GPBoost gave no answer in {PEER_SECONDS} s, over {PEER_SECONDS / ours:.1f}x as long")
-            return
-    compare("Fit", ours, theirs)
-    print("GPBoost:", scores(y[n:], mean, variance))
+            print(f"GPBoost's fit had not ended after {PEER_PATIENCE} times as long")
 
 
-def _peer_with_groups(table, y, n):
-    x, labels, ones = table[:, :2], table[:, 2].astype(int), np.ones((len(y), 1))
-    other = peer(x[:n], group_data=labels[:n], gp_approx="vecchia_latent")
-    seconds, _ = timed(lambda: other.fit(y[:n], X=ones[:n]))
-    print(f"GPBoost, {seconds:.1f} s", flush=True)
-    other.set_prediction_data(nsim_var_pred=100)
-    new = other.predict(gp_coords_pred=x[n:], group_data_pred=labels[n:], X_pred=ones[n:], predict_var=True)
-    return seconds, new["mu"], new["var"]
+def group_scores():
+    """At a size that GPBoost can predict, by Cholesky factors. It is given the true parameters."""
+    n, (table, y) = SCORED_ROWS, grouped(SCORED_ROWS)
+    report("gpyx", fitted(table[:n], y[:n], groups=2).predict(table[n:]), y[n:])
+    other = _peer_with_groups(table[:n], matrix_inversion_method="cholesky")
+    other.set_optim_params({"init_aux_pars": np.array([0.3**2])})
+    rows = {"gp_coords_pred": table[n:, :2], "group_data_pred": table[n:, 2].astype(int)}
+    new = other.predict(y=y[:n], cov_pars=np.array([0.5**2, 2, 0.15]), predict_var=True, **rows)
+    print("GPBoost:", scores(y[n:], new["mu"], new["var"]))
+
+
+def _peer_with_groups(table, **options):
+    return peer(table[:, :2], group_data=table[:, 2].astype(int), gp_approx="vecchia_latent", **options)
+
+
+def _fit_peer(table, y):
+    return timed(lambda: _peer_with_groups(table).fit(y, X=np.ones((len(y), 1))))[0]
 
 
 def leave_one_out():
@@ -127,27 +136,30 @@ def gambia(data):
 
 
 def argo(data):
+    """Five-fold cross-validation, since one fold has only about a hundred rows in the Gulf Stream."""
     arrays = np.load(data / "argo2016.npz")
     x, y = np.column_stack([arrays[name] for name in ("lon", "lat", "day")]), arrays["temp100"]
-    is_held = np.random.default_rng(0).random(len(y)) < 0.2
-    kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3), 96))
-    model = gpyx.VecchiaGP(
-        x[~is_held],
-        y[~is_held],
-        kernel,
-        basis=lambda x: x[:, 1:2] ** torch.arange(3),
-        noise="varying",
-        neighbors="nearest",
-        num_neighbors=20,
-    )
-    print(f"Fit: {timed(lambda: gpyx.fit(model, tolerance=0.5))[0]:.1f} s")
+    folds, is_covered = (5 * np.random.default_rng(0).random(len(y))).astype(int), np.empty(len(y), bool)
+    for is_held in folds == np.arange(5)[:, None]:
+        kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3), 96))
+        model = gpyx.VecchiaGP(
+            x[~is_held],
+            y[~is_held],
+            kernel,
+            basis=lambda x: x[:, 1:2] ** torch.arange(3),
+            noise="varying",
+            neighbors="nearest",
+            num_neighbors=20,
+        )
+        print(f"Fit: {timed(partial(gpyx.fit, model, tolerance=0.5, progress=False))[0]:.1f} s", flush=True)
+        is_covered[is_held] = (model.predict(x[is_held]).cdf(y[is_held]) - 0.5).abs() < 0.475
     for name, (west, east, south, north) in REGIONS.items():
-        rows = is_held & (west <= x[:, 0]) & (x[:, 0] <= east) & (south <= x[:, 1]) & (x[:, 1] <= north)
-        report(f"{name}, {rows.sum()} rows", model.predict(x[rows]), y[rows])
+        rows = (west <= x[:, 0]) & (x[:, 0] <= east) & (south <= x[:, 1]) & (x[:, 1] <= north)
+        print(f"{name}, {rows.sum()} rows: coverage {is_covered[rows].mean():.3f}")
 
 
 if __name__ == "__main__":
     main(
-        {"groups": groups, "leave_one_out": leave_one_out},
+        {"groups": groups, "group_scores": group_scores, "leave_one_out": leave_one_out},
         {"houses": houses, "lucas_split": lucas_split, "gambia": gambia, "argo": argo},
     )

@@ -22,7 +22,7 @@ from gpyx.kernels.tree import metric_coordinates
 GREEDY_RULES = tuple(SEARCHES)
 RULES = ("random", "kmeans", *GREEDY_RULES)
 
-ROWS_PER_POINT = 10
+ROWS_PER_POINT = 20
 """The rules look at a random subset of this many rows for each point, and of at least `MIN_ROWS`."""
 MIN_ROWS = 2000
 

@@ -16,7 +16,7 @@ RESOLVED = 1e-10
 TIE = 1e-9
 """Scores that differ by a smaller share are equal."""
 
-POOL_PER_POINT, MIN_POOL, MAX_SPARE = 4, 256, 4000
+POOL_PER_POINT, MIN_POOL, MAX_SPARE = 6, 256, 4000
 """The rows among which `"likelihood"` chooses: so many for each point, and at most `MAX_SPARE` too many."""
 
 SQUARED_JITTER = 1e-12

@@ -20,7 +20,7 @@ from gpyx.kernels.tree import select_active_dims
 
 STARTING_POINTS = 200
 """The most with which starts compete on a subset of the rows."""
-MAX_SELECTIONS = 3
+MAX_SELECTIONS = 2
 """The most times that `fit` chooses the active set anew."""
 MIN_GAIN_PER_POINT = 1 / 3
 """In nats. A rule that reads the targets can gain nearly this much from pure noise."""
@@ -28,6 +28,8 @@ MAX_LEARNING_STEPS = 100
 """For the inducing points, whose last thousands of steps gain little."""
 ROUGH_STEPS = 10
 """After each choice of points."""
+ROUGH_ROWS = 8, 24
+"""For each point: the rows of the estimate before the first choice, and of those after."""
 
 
 def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
@@ -75,7 +77,11 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
     tend to switch off inputs that better points could use.
     """
     model = optimizer.model
-    (x,), vector, value = model.train_inputs, ParameterVector(model), _estimate_roughly(optimizer)
+    (x,), vector, value = (
+        model.train_inputs,
+        ParameterVector(model),
+        _estimate_roughly(optimizer, ROUGH_ROWS[0]),
+    )
     chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
     margin = max(NEGLIGIBLE_COST, chance_gain / len(x))
     for _ in range(MAX_SELECTIONS):
@@ -100,10 +106,16 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
             return
 
 
-def _estimate_roughly(optimizer: Optimizer) -> float:
-    """Take a few steps on the largest subset of the warm start, and return the objective on all rows."""
-    model = optimizer.model
-    with model.on_rows(random_rows(model, max(subset_sizes(model), default=len(model.train_targets)))):
+def _estimate_roughly(optimizer: Optimizer, rows_per_point: int = ROUGH_ROWS[1]) -> float:
+    """Take a few steps on some of the rows, and return the objective on all."""
+    model, n = optimizer.model, optimizer.num_rows
+    size = (
+        max(SUBSET_SIZES[0], min(rows_per_point * len(model.inducing_points), n // 3))
+        if subset_sizes(model)
+        else n
+    )
+    # The rules look at the first of these rows, which would flatter their points.
+    with model.on_rows(random_rows(model, n)[-size:]):
         optimizer.maximize(tolerance=WARM_START_TOLERANCE, max_steps=ROUGH_STEPS)
     with torch.no_grad():
         return optimizer.log_posterior().item()

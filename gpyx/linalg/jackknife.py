@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpyx.linalg.low_rank import TINY
+from gpyx.linalg.low_rank import TINY, jittered_cholesky
 from gpyx.linalg.triangular import identity_like
 
 WEIGHTS_PER_BLOCK, MIN_BLOCKS, MAX_BLOCKS = 8, 4, 64
@@ -61,7 +61,7 @@ def gap_errors(
         weighted = factor.mT / variances
         gram, score = weighted @ factor, weighted @ residuals
         without = (1 + _LEAST_PRECISION) * identity_like(gram) - gram
-        shifts.append(torch.linalg.solve(without, score))
+        shifts.append(torch.cholesky_solve(score.unsqueeze(-1), jittered_cholesky(without)[0])[:, 0])
         observed, expected = observed + float(score @ shifts[-1]), expected + float(gram.trace())
         precision += float(variances.reciprocal().sum())
     chance = expected + CHANCE_DEVIATIONS * sqrt(2 * expected)
