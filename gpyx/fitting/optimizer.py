@@ -33,8 +33,10 @@ WARM_ROUNDS = (10, 30)
 """Likewise for a climb that need not finish."""
 
 MAX_MEASURED_PARAMETERS = 200
+"""With more, a Hessian by differences costs more steps than it saves."""
 
 MAX_SLACK = 100.0
+"""The most by which an inexact likelihood widens the tolerance: to one nat, by default."""
 
 
 @dataclass(frozen=True)

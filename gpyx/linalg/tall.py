@@ -4,9 +4,9 @@ Each skips the half of its work that is zero or mirrored. Small matrices, and th
 """
 
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -36,7 +36,15 @@ def _plain_rows(width: int, lower: Tensor, wide: Tensor) -> Tensor:
     return wide.mT @ pad(lower.tril().mT, (0, width - len(lower)))
 
 
-def _over_chunks(num_rows: int, size: int, work: Callable[[slice, Tensor], object]) -> Tensor:
+def _chunks(num_rows: int) -> list[slice]:
+    return [slice(start, start + _ROWS_PER_CHUNK) for start in range(0, num_rows, _ROWS_PER_CHUNK)]
+
+
+def _for_chunks(num_rows: int, work: Callable[[slice], object]) -> None:
+    share_chunks(lambda share: [work(rows) for rows in share], _chunks(num_rows))
+
+
+def _sum_over_chunks(num_rows: int, size: int, work: Callable[[slice, Tensor], object]) -> Tensor:
     """Call `work` on each chunk of rows, with a square of this size to add to. Returns the squares' sum."""
 
     def run(share: Iterable[slice]) -> Tensor:
@@ -45,8 +53,7 @@ def _over_chunks(num_rows: int, size: int, work: Callable[[slice, Tensor], objec
             work(rows, total)
         return total
 
-    chunks = [slice(start, start + _ROWS_PER_CHUNK) for start in range(0, num_rows, _ROWS_PER_CHUNK)]
-    return torch.stack(share_chunks(run, chunks)).sum(0)
+    return reduce(Tensor.add_, share_chunks(run, _chunks(num_rows)))
 
 
 class _WhitenedRows(Adjoint):
@@ -56,10 +63,10 @@ class _WhitenedRows(Adjoint):
         ctx.save_for_backward(lower, wide)
         result, triangle = host_array(wide.shape[1], width, is_zero=True), lower.tril().contiguous()
 
-        def fill(rows: slice, _: Tensor) -> None:
+        def fill(rows: slice) -> None:
             result[rows, : len(lower)] = tiled(triangle, wide[:, rows], "LOWER_LEFT").mT
 
-        _over_chunks(len(result), 0, fill)
+        _for_chunks(len(result), fill)
         return result
 
     @staticmethod
@@ -73,7 +80,7 @@ class _WhitenedRows(Adjoint):
             if ctx.needs_input_grad[1]:
                 tiled(cotangent, wide[:, rows], "LOWER_RESULT", by_lower)
 
-        return None, _over_chunks(len(by_result), len(lower), pull_back).tril(), by_wide
+        return None, _sum_over_chunks(len(by_result), len(lower), pull_back).tril(), by_wide
 
     @staticmethod
     def plain(ctx: Any) -> Plain:
@@ -90,13 +97,13 @@ class _Gram(Adjoint):
             chunk = tall[rows].mT.contiguous()
             tiled(chunk, chunk, "LOWER_RESULT", total)
 
-        return mirrored(_over_chunks(len(tall), tall.shape[1], add))
+        return mirrored(_sum_over_chunks(len(tall), tall.shape[1], add))
 
     @staticmethod
     def backward(ctx: Any, by_gram: Tensor) -> Tensor:
         (tall,), both = ctx.saved_tensors, (by_gram + by_gram.mT).contiguous()
         result = host_array(*tall.shape)
-        _over_chunks(len(tall), 0, lambda rows, _: tiled(tall[rows], both, "FULL", result[rows]))
+        _for_chunks(len(tall), lambda rows: tiled(tall[rows], both, "FULL", result[rows]))
         return result
 
     @staticmethod

@@ -8,21 +8,20 @@ at a time; and `dsyrk` takes no weights of both signs, which FIC's gradient has.
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from gpyx.parallel.compiler import compiled
-from gpyx.parallel.simd import emit_repeated
+from gpyx.parallel.simd import HAS_WIDE_REGISTERS, emit_repeated
 
 FULL, LOWER_LEFT, UPPER_LEFT, LOWER_RESULT = range(4)
 """What may be skipped: nothing, the zeros of a triangular left factor, or the upper part of the result."""
 
 # The sums of a tile take three quarters of the registers, which leaves enough for the operands.
 _HEIGHT = 6
-_LANES, _VECTORS = (8, 4) if torch.backends.cpu.get_cpu_capability() == "AVX512" else (4, 2)
+_LANES, _VECTORS = (8, 4) if HAS_WIDE_REGISTERS else (4, 2)
 _WIDTH = _LANES * _VECTORS
 _PANELS = 32 // _WIDTH  # so 32 columns of the right factor are in the cache at a time
 _LINE = 64  # the bytes of a cache line, at which the scratch memory starts

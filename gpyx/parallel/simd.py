@@ -1,8 +1,11 @@
-"""LLVM instructions on SIMD vectors that several compiled loops emit."""
+"""What the processor offers, and LLVM instructions on SIMD vectors that several compiled loops emit."""
 
 from typing import Any
 
+import torch
 from llvmlite import ir
+
+HAS_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def emit_repeated(builder: Any, value: Any, count: int) -> Any:

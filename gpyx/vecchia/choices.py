@@ -60,6 +60,12 @@ def request_for(
     )
 
 
+def predicts_with_scheme(rule: GraphRule, rank: int | None, request: Request, num_rows: int) -> bool:
+    """Whether a prediction from observations needs the sites, the knots or the factor of training."""
+    has_use = rule.is_adaptive or bool(rank) or request.kind == "exact" or request.may_add_knots
+    return has_use and num_rows > request.max_dense_rows
+
+
 def wish_for(rule: GraphRule, rank: int | None, *, is_rough: bool, is_gaussian: bool) -> Wish:
     """For the response variant. A rough scheme is for the first stages of a fit."""
     is_auto = rule.is_named("auto")

@@ -201,10 +201,7 @@ class VecchiaKernel(ApproximationKernel):
             systems = self._systems(batch, request.kind)
             makers = [partial(on_latent_values, *pair, request) for pair in zip(batch, systems, strict=True)]
         else:
-            has_use = (
-                self.plans.rule.is_adaptive or self.rank or request.kind == "exact" or request.may_add_knots
-            )
-            has_use = has_use and x.shape[-2] > request.max_dense_rows
+            has_use = choices.predicts_with_scheme(self.plans.rule, self.rank, request, x.shape[-2])
             schemes: Sequence[Any] = self._schemes(batch) if has_use else [None] * len(batch.kernels)
             makers = [partial(on_observations, *pair, request) for pair in zip(batch, schemes, strict=True)]
         posterior = VecchiaPosterior(batch.members, columns, makers)

@@ -100,3 +100,11 @@ def test_few_rows_are_exact_at_many_test_points():
         exact = StockGP(*model.train_inputs, model.train_targets, matern(), noise=0.01).eval()(new_x)
         assert_near(model(new_x).mean, exact.mean, 1e-7)
         assert_each_near(model(new_x).variance, exact.variance, 0.02)
+
+
+@pytest.mark.parametrize(("variant", "count"), [("response", 40), ("sgv", 80)])
+def test_sgv_under_a_named_rule_predicts_from_twice_as_many_rows(variant, count):
+    x, y = wave(400)
+    model = gpyx.VecchiaGP(x, y, neighbors="nearest", num_neighbors=20, variant=variant)
+    model.predict(x[:3])
+    assert f"from the {count} nearest rows" in repr(model)

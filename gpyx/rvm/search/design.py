@@ -12,6 +12,7 @@ from torch import Tensor
 from gpyx.guards.checks import NumericalError, require_small
 from gpyx.kernels.cross import row_chunks
 from gpyx.linalg.indexing import principal_block
+from gpyx.linalg.tall import gram
 from gpyx.linalg.triangular import add_symmetric_product, mirrored
 from gpyx.parallel.ranks import current_ranks
 
@@ -104,7 +105,7 @@ class Weighting:
     def gram(self, block: Tensor, index: Tensor, rows: slice = slice(None)) -> Tensor:
         """Phi' W Phi for the candidates `index`, whose columns are `block`."""
         if self.weight is None:
-            return _symmetric_product(block, block)
+            return gram(block.mT)
         if self.num_functions == 1:
             return _symmetric_product(block * self.weight[:, rows], block)
         function = index % self.num_functions

@@ -42,6 +42,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, blocks: Blocks, groups: Tensor) -> Rows:
+        """If `blocks.memo` is an empty list, this puts the array for the products into it."""
         pattern, diagonal, jitter, features, memo = blocks
         indices, lengths, lanes = pattern.indices.numpy(), pattern.lengths.numpy(), whole_lanes(features)
         has_products, entries = bool(memo), pattern.width * (pattern.width + 1) // 2

@@ -3,15 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
 from numpy import ndarray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from gpyx.parallel.compiler import floats, inlined
+from gpyx.parallel.simd import HAS_WIDE_REGISTERS
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, total
-
-_HAS_WIDE_REGISTERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def whole_lanes(features: Tensor | None) -> ndarray:
@@ -42,7 +40,7 @@ def four_products(features: ndarray, start: int, starts: Any) -> Any:
 @inlined
 def sixteen_products(features: ndarray, steps: Any, left: Any, right: Any) -> Any:
     """Of four rows with four others, over the vectors `range(*steps)`. Each load serves four products."""
-    if not _HAS_WIDE_REGISTERS:
+    if not HAS_WIDE_REGISTERS:
         # Sixteen sums would not fit in the registers of AVX2.
         p, q = (
             _two_by_two(features, steps, left[:2], right[:2]),
