@@ -112,18 +112,25 @@ def million():
 
 
 def many_rows():
-    """Means and variances in eight dimensions; and a classifier's prediction against its fit."""
+    """Means and variances in eight dimensions; and non-Gaussian predictions against their fits."""
     model = gpyx.VecchiaGP(*field(20_000, 8))
     for count in (100, 4000, 40_000):
         seconds, _ = timed(lambda count=count: _predict(model, *field(count, 8, 1)))
         print(f"d = 8, {count:,} rows: {seconds:.2f} s")
-    x, y = field(30_000)
-    model = gpyx.VecchiaGP(x, y > 0, likelihood="bernoulli")
-    fitting, predicting = (
-        timed(lambda: gpyx.fit(model))[0],
-        timed(lambda: model.predict(field(10_000, seed=1)[0]).mean)[0],
-    )
-    print(f"Bernoulli, 30,000 rows: fit {fitting:.1f} s; 10,000 predictions {predicting:.1f} s")
+    (x, y), new_x = field(30_000), field(10_000, seed=1)[0]
+    generator = np.random.default_rng(0)
+    targets = {
+        "bernoulli": y > 0,
+        "poisson": generator.poisson(np.exp(y)),
+        "student_t": y + 0.3 * generator.standard_t(3, len(y)),
+    }
+    for family, values in targets.items():
+        model = gpyx.VecchiaGP(x, values, likelihood=family)
+        fitting, _ = timed(lambda model=model: gpyx.fit(model, progress=False))
+        predicting, _ = timed(lambda model=model: model.predict(new_x).variance)
+        print(
+            f"{family}, 30,000 rows: fit {fitting:.1f} s; 10,000 predictions {predicting:.1f} s", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -141,7 +141,7 @@ def argo(data):
     x, y = np.column_stack([arrays[name] for name in ("lon", "lat", "day")]), arrays["temp100"]
     folds, is_covered = (5 * np.random.default_rng(0).random(len(y))).astype(int), np.empty(len(y), bool)
     for is_held in folds == np.arange(5)[:, None]:
-        kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3), 96))
+        kernel = ScaleKernel(gpyx.NonstationaryKernel(gpyx.LonLatKernel(MaternKernel(0.5), 3), 192))
         model = gpyx.VecchiaGP(
             x[~is_held],
             y[~is_held],

@@ -42,7 +42,11 @@ class FICPosterior:
 
         def fitted(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             factor, diagonal = prior.parts(x[rows], training=True, shrinker=self._shrinker)
-            return factor, targets[rows] - factor @ whitened_mean, diagonal + noise[rows]
+            return (
+                factor,
+                targets[rows] - factor @ whitened_mean,
+                diagonal + noise[rows].maximum(prior.least_noise),
+            )
 
         self._gaps = gap_errors(metric_coordinates(prior.kernel, x), prior.rank, fitted)
 

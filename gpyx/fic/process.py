@@ -58,6 +58,11 @@ class Prior:
         self._floor = NOISE_FLOOR * variance + TINY
         self._safe_noise = (JITTER_MARGIN * jitter.unsqueeze(-1) * variance).maximum(self._floor).detach()
 
+    @property
+    def least_noise(self) -> Tensor:
+        """What `statistics` raises a smaller noise to, `(*batch, 1)`."""
+        return self._floor * self.scale.unsqueeze(-1)
+
     def statistics(
         self, x: Tensor, noise: Tensor, columns: Tensor, ranks: Ranks | None = None, large: Products = DOUBLE
     ) -> Sums:

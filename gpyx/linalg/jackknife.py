@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpyx.linalg.low_rank import TINY, jittered_cholesky
+from gpyx.linalg.low_rank import TINY
 from gpyx.linalg.triangular import identity_like
 
 WEIGHTS_PER_BLOCK, MIN_BLOCKS, MAX_BLOCKS = 8, 4, 64
@@ -21,8 +21,8 @@ WEIGHTS_PER_BLOCK, MIN_BLOCKS, MAX_BLOCKS = 8, 4, 64
 CHANCE_DEVIATIONS = 3
 """Under the model the shifts add up to about a chi-square variable. So much above its mean is chance."""
 
-_LEAST_PRECISION = 1e-8
-"""The share of a weight's precision that is taken to be left without a block. Less is rounding."""
+_RIDGES = 1e-8, 1e-5, 1e-2
+"""Shares of the weights' precision. A block may hold so much of it that the rest is lost to rounding."""
 
 
 class GapErrors(NamedTuple):
@@ -60,8 +60,7 @@ def gap_errors(
         factor, residuals, variances = fitted(rows)
         weighted = factor.mT / variances
         gram, score = weighted @ factor, weighted @ residuals
-        without = (1 + _LEAST_PRECISION) * identity_like(gram) - gram
-        shifts.append(torch.cholesky_solve(score.unsqueeze(-1), jittered_cholesky(without)[0])[:, 0])
+        shifts.append(_shift(gram, score))
         observed, expected = observed + float(score @ shifts[-1]), expected + float(gram.trace())
         precision += float(variances.reciprocal().sum())
     chance = expected + CHANCE_DEVIATIONS * sqrt(2 * expected)
@@ -69,6 +68,16 @@ def gap_errors(
         return None
     root = torch.stack(shifts, -1) * sqrt(1 - chance / observed)
     return GapErrors(root, root.new_tensor(expected / precision))
+
+
+def _shift(gram: Tensor, score: Tensor) -> Tensor:
+    """inv(I - gram) score: how far the weights move when the rows with these sums are left out."""
+    identity = identity_like(gram)
+    for ridge in _RIDGES:
+        factor, has_failed = torch.linalg.cholesky_ex((1 + ridge) * identity - gram)
+        if not has_failed:
+            return torch.cholesky_solve(score.unsqueeze(-1), factor)[:, 0]
+    return score
 
 
 def _blocks(points: Tensor, count: int) -> list[Tensor]:

@@ -224,7 +224,7 @@ class RVM(ReadyModel):
             if self.classes is not None:
                 return class_posterior(kernel, data)
             noise, scale = noise_variances(self.likelihood, self.train_targets, [data.x]), data.x.new_ones(())
-            posterior = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
+            posterior: Any = kernel.condition(data.x, noise, scale, data.targets.unsqueeze(-1))
             if kernel.variance == "textbook":
                 return posterior
             return posterior.with_gaps(
