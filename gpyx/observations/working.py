@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gpyx.bridge.means import orthonormalizer
 from gpyx.linalg.low_rank import TINY, Sums
-from gpyx.observations.families import Binomial, Observable
+from gpyx.observations.families import Observable
 from gpyx.observations.newton import TOLERANCE, Step, settle
 from gpyx.observations.smoothers import AtLocations, Locations, Prior
 
@@ -98,9 +98,9 @@ def solve(problem: Problem, start: Tensor | None = None, *, is_training: bool = 
 def _equal_rows(problem: Problem) -> Locations | None:
     """The rows that agree in everything, as 0/1 answers at one place do, if there are any."""
     prior, y, mean, columns = problem.priors[0], problem.y, problem.mean, problem.columns
-    # Rows whose values are equal could still have different gradients, or different trials.
-    has_trials = isinstance(problem.family, Binomial) and problem.family.trials.numel() > 1
-    if mean.requires_grad or columns.requires_grad or has_trials or not isinstance(prior, AtLocations):
+    # Rows with equal values could still differ in their gradients, or in the family's trials or shape.
+    is_by_row = any(isinstance(part, Tensor) and part.numel() > 1 for part in vars(problem.family).values())
+    if mean.requires_grad or columns.requires_grad or is_by_row or not isinstance(prior, AtLocations):
         return None
     keys = torch.cat([prior.locations.of_rows.to(y).unsqueeze(0), y, mean, columns.mT.flatten(0, 1)])
     equal = Locations.of(keys.T)

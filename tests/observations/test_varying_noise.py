@@ -39,3 +39,12 @@ def test_a_constant_noise_stays_nearly_constant():
     model = MODELS["vecchia"](x.float(), y.float())
     gpyx.fit(model)
     assert_each_near(model.noise_at(x).sqrt(), torch.full((300,), 0.1), 0.25)
+
+
+def test_rows_that_repeat_exactly():
+    x = torch.rand(150).double()
+    y = (6 * x).sin() + (0.02 + x) * torch.randn(150)
+    rows = torch.arange(160) % 150
+    gpyx.fit(model := gpyx.VecchiaGP(x[rows], y[rows], noise="varying"))
+    quiet, loud = model.noise_at([0.05, 0.95])
+    assert loud > 10 * quiet
