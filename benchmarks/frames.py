@@ -52,7 +52,9 @@ def groups():
 def group_scores():
     """At a size that GPBoost can predict, by Cholesky factors. It is given the true parameters."""
     n, (table, y) = SCORED_ROWS, grouped(SCORED_ROWS)
-    report("gpyx", fitted(table[:n], y[:n], groups=2).predict(table[n:]), y[n:])
+    for m in 30, 60:
+        model = fitted(table[:n], y[:n], "auto", groups=2, num_neighbors=m)
+        report(f"gpyx, {m} neighbours", model.predict(table[n:]), y[n:])
     other = _peer_with_groups(table[:n], matrix_inversion_method="cholesky")
     other.set_optim_params({"init_aux_pars": np.array([0.3**2])})
     rows = {"gp_coords_pred": table[n:, :2], "group_data_pred": table[n:, 2].astype(int)}
