@@ -18,7 +18,7 @@ from gpyx.fic.operator import Source, StreamedFICLinearOperator
 from gpyx.fic.posterior import FICPosterior, FICPredictionStrategy
 from gpyx.fic.process import Prior, product
 from gpyx.guards.checks import require_choice, require_finite, require_small
-from gpyx.kernels.rows import altered, with_each_output
+from gpyx.kernels.rows import with_each_output
 from gpyx.observations.likelihood import LatentLikelihood
 from gpyx.observations.marginal import SiteStrategy
 from gpyx.observations.smoothers import WithLowRank
@@ -75,14 +75,12 @@ class FICKernel(ApproximationKernel):
 
     def unexplained_variance(self, x: Tensor) -> Tensor:
         """diag(K - Q) at `(*batch, n, d)`. Where it is well below the noise, more points would not help."""
-        rows = altered(self, approximation="fic")(x)
-        prior = rows.kernel._prior(x.new_ones(()))
-        chunks = prior.chunks(rows.x1)
-        return torch.cat([prior.parts(chunk, training=True)[1] for chunk in chunks], -1).to(x.dtype)
+        rows = self(x)
+        return rows.kernel.process().unexplained(rows.x1).to(x.dtype)
 
     def add_noise(self, x: Tensor, noise: Tensor, scale: Tensor) -> LinearOperator:
         noise = noise.to(torch.promote_types(x.dtype, noise.dtype))
-        return StreamedFICLinearOperator(x, noise, source=Source(self._prior(scale)))
+        return StreamedFICLinearOperator(x, noise, source=Source(self.process(scale)))
 
     def condition(
         self,
@@ -96,14 +94,14 @@ class FICKernel(ApproximationKernel):
     ) -> FICPosterior:
         # The posterior's factors hold only for the present parameters, so it gets a copy that cannot change.
         owner = self if torch.is_grad_enabled() else deepcopy(self).requires_grad_(False)
-        prior = owner._prior(scale)
+        prior = owner.process(scale)
         posterior = FICPosterior(prior, prior.statistics(x, noise, columns))
         if measures_gaps:
             posterior.measure_gaps(x, noise, columns[:, 0])
         return posterior
 
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
-        prior = self._prior(x1.new_ones(()))
+        prior = self.process()
         left, diagonal = prior.parts(x1, training=False)
         if torch.equal(x1, x2):
             return (left @ left.mT + diagonal.diag_embed()).to(x1.dtype)
@@ -113,7 +111,7 @@ class FICKernel(ApproximationKernel):
         if self.approximation != "sr" and torch.equal(x1, x2):
             result = super().diagonal(x1, x2)
             return result.expand(*torch.broadcast_shapes(result.shape[:-1], self.batch_shape), -1)
-        prior = self._prior(x1.new_ones(()))
+        prior = self.process()
         left, right = (prior.parts(x, training=False)[0] for x in (x1, x2))
         return (left * right).sum(-1).to(x1.dtype)
 
@@ -122,7 +120,7 @@ class FICKernel(ApproximationKernel):
     ) -> Tensor:
         if not training and self.approximation != "sr":
             return draw(x)
-        prior = self._prior(x.new_ones(()))
+        prior = self.process()
         factor, diagonal = prior.parts(x, training=True)
         weights = product(prior.whitener, draw(prior.inducing_points).double().unsqueeze(-1))
         values = product(factor, weights).squeeze(-1)
@@ -139,7 +137,7 @@ class FICKernel(ApproximationKernel):
 
     def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[WithLowRank]:
         """For non-Gaussian data, the prior of the latent values under each entry of the batch."""
-        return latent_priors(self._prior(scale), x, noise.shape[:-1])
+        return latent_priors(self.process(scale), x, noise.shape[:-1])
 
     def __getitem__(self, index: Any) -> Self:
         if self.inducing_points.dim() == 2:
@@ -161,7 +159,9 @@ class FICKernel(ApproximationKernel):
         result.inducing_points.data, result.batch_shape = points.detach().clone(), points.shape[:-2]
         return result
 
-    def _prior(self, scale: Tensor) -> Prior:
+    def process(self, scale: Tensor | None = None) -> Prior:
+        """The approximate process at the present parameters, times any `scale`. Cost: O(u^3)."""
+        scale = self.inducing_points.new_ones(()) if scale is None else scale
         points = reduce(with_each_output, self._output_counts, self.inducing_points)
         return Prior(self.base_kernel, points, scale, self.approximation)
 

@@ -134,21 +134,21 @@ class Prior:
         """
         values, diagonal = self.cross(x)
         features = _apply_lower(self.whitener, values)
-        if self.approximation == "fic" or (self.approximation == "variational" and not training):
-            diagonal = diagonal - features.square().sum(-2)
-            # Clamping would also remove the curvature at an inducing point.
-            diagonal = diagonal - diagonal.detach().clamp_max(0)
-        else:
-            diagonal = torch.zeros_like(diagonal)
+        has_errors = self.approximation == "fic" or (self.approximation == "variational" and not training)
+        diagonal = _left(diagonal, features) if has_errors else torch.zeros_like(diagonal)
         features = features if shrinker is None else _apply_lower(shrinker, features)
         return features.mT * self.scale.sqrt()[..., None, None], diagonal * self.scale.unsqueeze(-1)
+
+    def unexplained(self, x: Tensor) -> Tensor:
+        """The variance of the errors e, `(*batch, n)`, whether or not the approximation keeps them."""
+        crosses = map(self.cross, self.chunks(x))
+        left = [_left(own, _apply_lower(self.whitener, values)) for values, own in crosses]
+        return torch.cat(left, -1) * self.scale.unsqueeze(-1)
 
     @torch.no_grad()
     def unexplained_cost(self, x: Tensor, noise: Tensor) -> float:
         """Roughly the nats a row that better points could gain at most, for one model's rows."""
-        crosses = map(self.cross, self.chunks(x[:: 1 + len(x) // PROBE_ROWS]))
-        left = [own - _apply_lower(self.whitener, values).square().sum(-2) for values, own in crosses]
-        return float(self.scale * torch.cat(left).clamp_min(0).mean() / (2 * noise.min() + TINY))
+        return float(self.unexplained(x[:: 1 + len(x) // PROBE_ROWS]).mean() / (2 * noise.min() + TINY))
 
     def chunks(self, x: Tensor) -> list[Tensor]:
         """The rows of `x` in parts whose features are small."""
@@ -159,6 +159,12 @@ class Prior:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, without the copies that `matmul` makes to broadcast."""
     return torch.einsum("...ij,...jk->...ik", left, right)
+
+
+def _left(variances: Tensor, features: Tensor) -> Tensor:
+    left = variances - features.square().sum(-2)
+    # Clamping would also remove the curvature at an inducing point.
+    return left - left.detach().clamp_max(0)
 
 
 def _apply_lower(lower: Tensor, matrix: Tensor) -> Tensor:

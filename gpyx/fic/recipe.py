@@ -1,13 +1,16 @@
 """How `fit` trains a FIC model: it chooses inducing points and estimates parameters in turn."""
 
 from copy import deepcopy
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 
 from gpyx.fic.active_set import GREEDY_RULES
+from gpyx.fic.held_out import held_out_score
 from gpyx.fic.kernel import FICKernel
 from gpyx.fic.process import NEGLIGIBLE_COST
 from gpyx.fitting.lbfgs import Curvature
@@ -24,6 +27,8 @@ MAX_SELECTIONS = 2
 """The most times that `fit` chooses the active set anew."""
 MIN_GAIN_PER_POINT = 1 / 3
 """In nats. A rule that reads the targets can gain nearly this much from pure noise."""
+MAX_GAP_COLUMNS = 3
+"""With more, the points cannot cover the data, and every new row is as good as in a gap."""
 MAX_LEARNING_STEPS = 100
 """For the inducing points, whose last thousands of steps gain little."""
 ROUGH_STEPS = 10
@@ -39,9 +44,9 @@ def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
     if rule in GREEDY_RULES:
         model.select_points(rule)
     if rule == "auto":
-        _alternate(optimizer, "likelihood", afresh=bool(Landscape(optimizer).retreats()))
+        _try_likelihood_rule(optimizer)
     elif rule not in (None, "random"):
-        _alternate(optimizer, rule)
+        _alternate(optimizer, rule, _estimate_roughly(optimizer, ROUGH_ROWS[0]))
     elif subset_sizes(model):
         _estimate_roughly(optimizer)
     if model.learn_inducing_points:
@@ -50,12 +55,19 @@ def fit_ready_model(optimizer: Optimizer, rule: str | None) -> FitResult:
     return optimizer.result(climb_to_end(optimizer, tolerance=tolerance))
 
 
+def _inputs(model: ExactGP) -> Tensor:
+    return select_active_dims(model.covar_module, *model.train_inputs)
+
+
 @torch.no_grad()
 def _unexplained_cost(model: ExactGP) -> float:
-    kernel, (x,) = model.covar_module, model.train_inputs
-    return kernel._prior(x.new_ones(())).unexplained_cost(
-        select_active_dims(kernel, x), model.working_data()[1]
-    )
+    return model.covar_module.process().unexplained_cost(_inputs(model), model.working_data()[1])
+
+
+@torch.no_grad()
+def _held_out_score(model: ExactGP) -> float:
+    residuals, noise = model.working_data()
+    return held_out_score(model.covar_module.process(), _inputs(model), noise, residuals)
 
 
 def _start_cheaply(optimizer: Optimizer, choice_rows: int = 0) -> None:
@@ -70,25 +82,49 @@ def _start_cheaply(optimizer: Optimizer, choice_rows: int = 0) -> None:
         model.inducing_points = points
 
 
-def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None:
-    """Choose new points and estimate with them, for as long as the objective clearly gains.
+def _try_likelihood_rule(optimizer: Optimizer) -> None:
+    """Keep the k-means points unless that rule gains more among the data than it loses in gaps."""
+    model, afresh = optimizer.model, bool(Landscape(optimizer).retreats())
+    value = _estimate_roughly(optimizer, ROUGH_ROWS[0])
+    before = _State.of(optimizer)
+    gain = _alternate(optimizer, "likelihood", value, afresh=afresh) - value
+    if gain and _inputs(model).shape[-1] <= MAX_GAP_COLUMNS:
+        after, merit = _State.of(optimizer), gain + _held_out_score(model)
+        before.restore(optimizer)
+        if merit > _held_out_score(model):
+            after.restore(optimizer)
+        else:
+            _estimate_roughly(optimizer)
+
+
+class _State(NamedTuple):
+    points: Tensor
+    position: np.ndarray
+    curvature: Curvature
+
+    @classmethod
+    def of(cls, optimizer: Optimizer) -> _State:
+        model = optimizer.model
+        return cls(model.inducing_points, ParameterVector(model).get(), deepcopy(optimizer.curvature))
+
+    def restore(self, optimizer: Optimizer) -> None:
+        optimizer.model.inducing_points, optimizer.curvature = self.points, self.curvature
+        ParameterVector(optimizer.model).set(self.position)
+
+
+def _alternate(optimizer: Optimizer, rule: str, value: float, *, afresh: bool = False) -> float:
+    """Choose new points and estimate with them while the objective, now `value`, clearly gains. Returns it.
 
     With `afresh`, the first round begins again from the starting values: estimates made with poor points
     tend to switch off inputs that better points could use.
     """
     model = optimizer.model
-    (x,), vector, value = (
-        model.train_inputs,
-        ParameterVector(model),
-        _estimate_roughly(optimizer, ROUGH_ROWS[0]),
-    )
     chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
-    margin = max(NEGLIGIBLE_COST, chance_gain / len(x))
+    margin = max(NEGLIGIBLE_COST, chance_gain / optimizer.num_rows)
     for _ in range(MAX_SELECTIONS):
         if _unexplained_cost(model) <= NEGLIGIBLE_COST:
-            return
-        points, position, curvature = model.inducing_points, vector.get(), deepcopy(optimizer.curvature)
-        is_better = False
+            break
+        state, is_better = _State.of(optimizer), False
         try:
             if afresh:
                 start_model(model)
@@ -96,14 +132,14 @@ def _alternate(optimizer: Optimizer, rule: str, *, afresh: bool = False) -> None
             if afresh:
                 _start_cheaply(optimizer)
                 afresh = False
-            value, before = _estimate_roughly(optimizer), value
-            is_better = value > before + margin
+            is_better = (trial := _estimate_roughly(optimizer)) > value + margin
         finally:
             if not is_better:
-                model.inducing_points, optimizer.curvature = points, curvature
-                vector.set(position)
+                state.restore(optimizer)
         if not is_better:
-            return
+            break
+        value = trial
+    return value
 
 
 def _estimate_roughly(optimizer: Optimizer, rows_per_point: int = ROUGH_ROWS[1]) -> float:
@@ -130,8 +166,7 @@ def _learn_points(optimizer: Optimizer) -> None:
     )
     # Set only now, since the points already lack the other columns.
     moving.active_dims = fixed.active_dims
-    inputs = select_active_dims(fixed, model.train_inputs[0])
-    register_parametrization(moving, "inducing_points", _InSpreads(inputs))
+    register_parametrization(moving, "inducing_points", _InSpreads(_inputs(model)))
     try:
         model.covar_module, optimizer.curvature = moving, Curvature()
         optimizer.maximize(max_steps=MAX_LEARNING_STEPS)

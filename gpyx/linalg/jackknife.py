@@ -21,8 +21,8 @@ WEIGHTS_PER_BLOCK, MIN_BLOCKS, MAX_BLOCKS = 8, 4, 64
 CHANCE_DEVIATIONS = 3
 """Under the model the shifts add up to about a chi-square variable. So much above its mean is chance."""
 
-_RIDGES = 1e-8, 1e-5, 1e-2
-"""Shares of the weights' precision. A block may hold so much of it that the rest is lost to rounding."""
+_LEAST_PRECISION = 1e-8
+"""The share of the weights' precision that is taken to be left without a block. Less is rounding."""
 
 
 class GapErrors(NamedTuple):
@@ -56,7 +56,7 @@ def gap_errors(
             model, all in float64.
     """
     shifts, observed, expected, precision = [], 0.0, 0.0, 0.0
-    for rows in _blocks(points, min(max(rank // WEIGHTS_PER_BLOCK, MIN_BLOCKS), MAX_BLOCKS)):
+    for rows in compact_blocks(points, rank):
         factor, residuals, variances = fitted(rows)
         weighted = factor.mT / variances
         gram, score = weighted @ factor, weighted @ residuals
@@ -72,16 +72,17 @@ def gap_errors(
 
 def _shift(gram: Tensor, score: Tensor) -> Tensor:
     """inv(I - gram) score: how far the weights move when the rows with these sums are left out."""
-    identity = identity_like(gram)
-    for ridge in _RIDGES:
-        factor, has_failed = torch.linalg.cholesky_ex((1 + ridge) * identity - gram)
-        if not has_failed:
-            return torch.cholesky_solve(score.unsqueeze(-1), factor)[:, 0]
-    return score
+    rest = (1 + _LEAST_PRECISION) * identity_like(gram) - gram
+    factor, has_failed = torch.linalg.cholesky_ex(rest)
+    if not has_failed:
+        return torch.cholesky_solve(score.unsqueeze(-1), factor)[:, 0]
+    # The lowest eigenvalue shows how large the rounding is.
+    values, directions = torch.linalg.eigh(rest)
+    return directions @ (score @ directions / values.clamp_min(_LEAST_PRECISION + 10 * values[0].abs()))
 
 
-def _blocks(points: Tensor, count: int) -> list[Tensor]:
-    """Compact sets of rows of about equal size. Ties stay together, so the rows' order does not matter."""
+def compact_blocks(points: Tensor, rank: int) -> list[Tensor]:
+    """Sets of rows of about equal size, for a model of this rank. Ties stay together, in any row order."""
 
     def split(rows: Tensor, count: int) -> list[Tensor]:
         if count == 1 or len(rows) == 1:
@@ -93,4 +94,5 @@ def _blocks(points: Tensor, count: int) -> list[Tensor]:
             return [rows]
         return split(rows[is_low], count // 2) + split(rows[~is_low], count - count // 2)
 
+    count = min(max(rank // WEIGHTS_PER_BLOCK, MIN_BLOCKS), MAX_BLOCKS)
     return split(torch.arange(len(points), device=points.device), count)
