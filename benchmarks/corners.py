@@ -1,5 +1,8 @@
 """Work at which gpyx is slowest beside others: `python -m benchmarks.corners [sections]`."""
 
+from itertools import product
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from celerite2 import GaussianProcess, terms
@@ -7,8 +10,9 @@ from gpytorch.kernels import MaternKernel, ScaleKernel
 
 import gpyx
 from benchmarks.harness import StockGP, main, median_time, timed
-from benchmarks.sweep import problem
+from benchmarks.sweep import problem, scored_problem
 from benchmarks.vecchia import field, matern, stock
+from gpyx.vecchia.graph import approximate
 
 
 def series(n=1_000_000):
@@ -24,10 +28,20 @@ def series(n=1_000_000):
 
 
 def wide():
-    """A first step less a later one, on rows that fill 30 dimensions."""
-    for n in 2000, 10_000, 100_000:
-        model = stock(*field(n, 30), matern())
-        print(f"{n:,} rows: {timed(model.step)[0] - timed(model.step)[0]:.2f} s", flush=True)
+    """On rows that fill 30 dimensions: a first step less a later one, and the approximation's loss."""
+    for neighbors, n in product(["nearest", "auto"], [2000, 10_000, 100_000]):
+        model = stock(*field(n, 30), matern(), neighbors=neighbors)
+        print(f"{neighbors}, {n:,} rows: {timed(model.step)[0] - timed(model.step)[0]:.2f} s", flush=True)
+    x, y, new_x, new_y = scored_problem(100_000, 30)
+    for name, dimensions in ("approximate", approximate.MIN_DIMENSIONS), ("exact", np.inf):
+        with patch.object(approximate, "MIN_DIMENSIONS", dimensions):
+            model = gpyx.VecchiaGP(x, y, matern(), rank=0)
+            seconds, result = timed(lambda model=model: gpyx.fit(model))
+            loss = gpyx.scores(model.predict(new_x), new_y)["log_loss"]
+        print(
+            f"{name}: fit {seconds:.0f} s, error {result.approximation_error:.3f}, log loss {loss:.4f}",
+            flush=True,
+        )
 
 
 def small():

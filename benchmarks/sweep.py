@@ -32,13 +32,17 @@ PEERS = {"vecchia": "gpboost", "fic": "gpytorch", "rvm": "fastrvm"}
 
 
 def problem(n, d):
+    return scored_problem(n, d)[:3]
+
+
+def scored_problem(n, d):
     """A ridge and a bump in random directions, on inputs that are correlated and not uniform."""
     generator = np.random.default_rng(n + d)
     rows = n + min(n, TEST_ROWS)
     x = generator.beta(2, 3, (rows, d)) * 4 + 0.3 * generator.standard_normal((rows, 1))
     first, second = ((x - x.mean(0)) @ generator.standard_normal((d, 2)) / d**0.5).T
     y = np.tanh(2 * first) + np.exp(-(second**2)) + 0.2 * generator.standard_normal(rows)
-    return x[:n], y[:n], x[n:]
+    return x[:n], y[:n], x[n:], y[n:]
 
 
 def base_kernel(method, d):

@@ -7,6 +7,7 @@ import torch
 from gpytorch.kernels import MaternKernel, RBFKernel
 
 import gpyx
+from gpyx.fic.held_out import held_out_score
 from gpyx.linalg.jackknife import gap_errors
 from gpyx.rvm.novelty import Novelty
 from tests.draws import draw
@@ -111,3 +112,41 @@ def test_fic_adds_nothing_if_told_not_to_or_if_it_is_the_exact_gp(variance, step
     kernel = MaternKernel(0.5).double().initialize(lengthscale=30.0)
     model = gpyx.FICGP(x[:300], y[:300], kernel, basis="none", active_set=x[:300:step], variance=variance)
     assert_near(model.predict(x, noise=False).variance, model(x).variance)
+
+
+def test_the_held_out_score_is_that_of_fic_without_each_block_and_its_points():
+    x, noise = torch.linspace(0, 1, 200).double().unsqueeze(-1), torch.full((200,), 0.1).double()
+    y, kernel = (9 * x[:, 0]).sin(), MaternKernel(1.5).double().initialize(lengthscale=0.3)
+    blocks, is_point, expected = torch.arange(200) // 50, torch.arange(200) % 20 == 7, 0.0
+    with torch.no_grad():
+        full = gpyx.FICKernel(kernel, x[is_point])
+        for is_out in blocks == torch.arange(4).unsqueeze(-1):
+            features, left = gpyx.FICKernel(kernel, x[is_point & ~is_out]).process().parts(x, training=True)
+            # The rows that stay keep their variances.
+            spread = (full.unexplained_variance(x) + noise)[~is_out].sqrt()
+            mean, root = ridge_fit(features[~is_out] / spread.unsqueeze(-1), y[~is_out] / spread)
+            variances = left + noise + (features @ root).square().sum(1)
+            expected -= ((y - features @ mean).square() / variances + variances.log())[is_out].sum() / 400
+    assert held_out_score(full.process(), x, noise, y) == pytest.approx(float(expected), abs=1e-8)
+
+
+@pytest.mark.parametrize("loss_in_gaps", [0.0, 100.0])
+def test_points_chosen_by_likelihood_must_not_lose_more_in_gaps_than_they_gain(loss_in_gaps, monkeypatch):
+    x = torch.rand(1500, 1).double()
+    y = (60 * x[:, 0]).sin() * (x[:, 0] < 0.3) + 0.05 * torch.randn(1500)
+    model = gpyx.FICGP(x, y, num_inducing=15)
+    first = model.inducing_points
+
+    def score(prior, *_):
+        return 0.0 if torch.equal(prior.inducing_points, first) else -loss_in_gaps
+
+    monkeypatch.setattr("gpyx.fic.recipe.held_out_score", score)
+    gpyx.fit(model)
+    assert torch.equal(model.inducing_points, first) == bool(loss_in_gaps)
+
+
+def test_a_block_that_holds_all_the_precision_gives_a_finite_shift():
+    x = torch.linspace(0, 1, 40).double().unsqueeze(-1)
+    factor = torch.eye(4).double().repeat_interleave(10, 0) * (1.0001 / 10) ** 0.5
+    gaps = gap_errors(x, 4, lambda rows: (factor[rows], x[rows, 0], torch.ones(len(rows)).double()))
+    assert gaps.shifts.isfinite().all() and (gaps.shifts.diagonal() > 0).all()

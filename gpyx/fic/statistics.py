@@ -21,7 +21,7 @@ from gpyx.linalg.triangular import add_symmetric_product, full_product, lower_pr
 from gpyx.parallel.ranks import current_ranks
 
 MAX_KEPT_FEATURES = 3 * 2**23
-"""The entries of v, over all ranks, that the backward pass need not compute again: 192 MiB."""
+"""192 MiB. If v has no more entries over all ranks, the backward pass does not compute it again."""
 
 
 class Products(NamedTuple):
@@ -99,7 +99,7 @@ class _RowStatistics(Adjoint):
     ) -> tuple[Tensor, ...]:
         u, k = cross.shape[-2], columns.shape[-1]
         budget = MAX_KEPT_FEATURES // (ranks.size if (ranks := current_ranks()) else 1)
-        num_kept = budget // max(1, prod(cross.shape[:-1])) if any(ctx.needs_input_grad) else 0
+        is_kept = prod(cross.shape) <= budget and any(ctx.needs_input_grad)
         ctx.kept = {}
 
         def add_up(chunks: Iterable[slice]) -> tuple[Tensor, ...]:
@@ -109,7 +109,7 @@ class _RowStatistics(Adjoint):
                 v, unexplained, precision = rows = _rows(
                     cross.block(chunk), whitener, noise[..., chunk], approximation, large
                 )
-                if chunk.stop <= num_kept:
+                if is_kept:
                     ctx.kept[chunk.start] = rows
                 large.add_symmetric(lower, v * precision.unsqueeze(-2), v)
                 weighted = columns[..., chunk, :] * precision.unsqueeze(-1)

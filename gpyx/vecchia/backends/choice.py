@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -85,7 +86,12 @@ def for_search(partitions: Partitions) -> Search:
     # A scan tests every cell's box, so from about 8,192 * 4^d rows the tree wins again.
     if d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d:
         return import_module("gpyx.vecchia.backends.numba.search").TreeSearch(partitions)
-    return import_module("gpyx.vecchia.backends.numba.scan").ScanSearch(partitions)
+    return scan(partitions)
+
+
+def scan(partitions: Partitions, budget: int | None = None) -> Any:
+    """A `ScanSearch`."""
+    return import_module("gpyx.vecchia.backends.numba.scan").ScanSearch(partitions, budget)
 
 
 @cache

@@ -26,12 +26,11 @@ MAX_RECORDED_PAIRS = 2**23
 """Above this many pairs, the kernel is evaluated again in the backward pass instead of being recorded."""
 
 
-def latent_nugget(kernel: MemberKernel, x: Tensor, *, for_precision: bool = False) -> Tensor:
-    """Variances, one for each row, that keep blocks of coincident or very smooth latent values regular.
+def latent_nugget(variances: Tensor, *, for_precision: bool = False) -> Tensor:
+    """Additions to the prior `variances` that keep blocks of coincident or very smooth latent values regular.
 
     A precision matrix squares the weights, and so needs larger ones.
     """
-    variances = kernel.variances(x)
     share = 1e-5 if variances.dtype == torch.float32 else 1e-8 if for_precision else 1e-10
     return share * variances.where(variances > 0, 1e-3 * variances.mean()).double() + 1e-300
 

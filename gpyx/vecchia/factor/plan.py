@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.graph.points import inverse_permutation
@@ -22,16 +23,18 @@ class Plan:
     def from_graph(cls, graph: Graph, rows: Tensor) -> Plan:
         slots = inverse_permutation(rows)[graph.order].int()
         positions = inverse_permutation(slots)
-        # The last entry maps the padding to itself.
-        to_slot = torch.cat([slots, slots.new_full((1,), -1)])
-        indices = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
-        groups = None if graph.groups is None else to_slot[graph.groups]
+        table = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
+        lengths = (table >= 0).sum(-1, dtype=torch.int32)
+        # Shifted by one, the padding reads a zero. This is twice as fast as indexing.
+        indices = pad(slots, (1, 0)).index_select(0, table.add_(1).flatten()).view_as(table)
+        groups = None if graph.groups is None else slots[graph.groups].where(graph.groups >= 0, -1)
         if groups is not None:
             # Blocks are factored eight at a time, so like sizes go together, in tiles that stay in cache.
             leaders = groups[:, 0].long()
-            sizes = (indices[leaders] >= 0).sum(-1)
-            groups = groups[(leaders // 2048 * (indices.shape[1] + 1) + sizes).argsort(stable=True)]
-        return cls(rows, Pattern.from_padded(to_slot[indices], slots, groups))
+            groups = groups[
+                (leaders // 2048 * (indices.shape[1] + 1) + lengths[leaders]).argsort(stable=True)
+            ]
+        return cls(rows, Pattern(indices, lengths, slots, groups))
 
     @property
     def width(self) -> int:

@@ -14,7 +14,7 @@ from gpyx.vecchia.latent.system import LatentPrior
 def exact_prior(problem: Problem) -> Prior:
     """For so few rows that dense algebra is quicker than sparse bookkeeping. Cost: O(n^3) a step."""
     kernel, x, _, scale = problem
-    root, _ = jittered_cholesky(kernel.cross(x, x) + latent_nugget(kernel, x).diag())
+    root, _ = jittered_cholesky(kernel.cross(x, x) + latent_nugget(kernel.variances(x)).diag())
     return WithLowRank(scale.double().sqrt() * root, Independent(torch.zeros_like(root[0])))
 
 

@@ -49,7 +49,7 @@ class LatentPrior:
         if self._nugget is None:
             # Repeated points or a very smooth kernel make latent values all but determined by each other.
             # Only then do they get a nugget, to keep the posterior precision clear of rounding.
-            nugget = latent_nugget(self._kernel, self._x, for_precision=True)
+            nugget = latent_nugget(self._kernel.variances(self._x), for_precision=True)
             weights = compute(torch.zeros_like(nugget), may_fail=True)
             first = weights.detach()[:, 0]
             if ((first > 0) & (first.square() * nugget < 10)).all():

@@ -22,7 +22,7 @@ from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.graph.points import PointSet
 from gpyx.vecchia.graph.rules import Graph
-from gpyx.vecchia.predict.regression import Regressor, faded_union, fading_factors
+from gpyx.vecchia.predict.regression import Regressor, faded_union
 from gpyx.vecchia.scheme.operator import Packing, SchemeLinearOperator
 
 MAX_DENSE_ROWS = forms.MAX_DENSE_ROWS
@@ -104,7 +104,7 @@ def _links(
 ) -> tuple[Tensor, Tensor]:
     """A table of `rows` and the earlier rows of `x` that `lists` give each, and the chain's weights on it."""
     problem, chunks = regressor.problem, regressor.chunks(x[rows])
-    earlier, fading = faded_union(lists, [fading_factors(problem, x[rows], x, each, 0) for each in lists])
+    earlier, fading = faded_union(problem, x[rows], x, lists, [0] * len(lists))
     table = torch.cat([rows.unsqueeze(-1), earlier], 1)
     added, fading = (pad(part, (1, 0)) for part in (LINK_NOISE * variances[earlier] / problem.scale, fading))
     parts = [regressor.link(x, table[chunk], added[chunk], fading[chunk]) for chunk in chunks]

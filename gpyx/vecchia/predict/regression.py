@@ -4,6 +4,7 @@ So its mean and variance do not depend on what else is predicted. The farthest r
 neighbours fade out before others take their place, which keeps both continuous in the new inputs.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -86,13 +87,11 @@ class Regressor:
     def regress(self, x: Tensor) -> Local:
         """For one chunk."""
         own = torch.arange(len(x), device=x.device).unsqueeze(-1)
-        found, pattern, weights, features, priors = self._factor(x, own, None)
+        found, pattern, weights, features, priors, nuggets = self._factor(x, own, None)
         whitened = weights.new_empty(len(x), 0) if features is None else multiply(pattern, weights, features)
         first = weights[:, :1]
         # The nugget served the factorisation only.
-        variances = (first[:, 0] ** -2 - latent_nugget(self.problem.kernel, x)).maximum(
-            LEAST_VARIANCE * priors + TINY
-        )
+        variances = (first[:, 0] ** -2 - nuggets).maximum(LEAST_VARIANCE * priors + TINY)
         return Local(Pattern.from_padded(found), -weights[:, 1:] / first, whitened / first, variances, priors)
 
     def link(self, x: Tensor, table: Tensor, added: Tensor, fading: Tensor) -> Tensor:
@@ -102,14 +101,14 @@ class Regressor:
             x: All new rows, `(t, d)`.
             table: `(chunk, k)`: rows of `x`, padded with -1.
             added: `(chunk, k)`: noise on each.
-            fading: `(chunk, k)`: as from `fading_factors`.
+            fading: `(chunk, k)`: as from `faded_union`.
         """
         weights = self._factor(x, table, (added, fading))[2]
         return weights[:, : table.shape[1]].where(table >= 0, 0.0)
 
     def _factor(
         self, x: Tensor, table: Tensor, extras: tuple[Tensor, Tensor] | None
-    ) -> tuple[Tensor, Pattern, Tensor, Tensor | None, Tensor]:
+    ) -> tuple[Tensor, Pattern, Tensor, Tensor | None, Tensor, Tensor]:
         kernel, train_x, noise, scale = self.problem
         found, fading = self._neighbors(x[table[:, 0]])
         added, own_fading = extras or (fading.new_zeros(table.shape),) * 2
@@ -122,11 +121,11 @@ class Regressor:
         used, pattern = compacted(joined, len(x) + len(train_x))
         is_new = used < len(x)
         both = torch.cat([x[used[is_new]], train_x[used[~is_new] - len(x)]])
-        variances, features = kernel.variances(both).double(), features_at(self.knots, both)
-        nuggets = latent_nugget(kernel, both)[pattern.indices]
-        diagonal = diagonal.maximum(nuggets) + (diagonal + FADING_NOISE * variances[pattern.indices]) * fading
+        variances, features = kernel.variances(both), features_at(self.knots, both)
+        nuggets, priors = latent_nugget(variances)[pattern.indices], variances.double()[pattern.indices]
+        diagonal = diagonal.maximum(nuggets) + (diagonal + FADING_NOISE * priors) * fading
         weights = conditional_weights(kernel, both, diagonal, pattern, features, num_rows_in_all=len(train_x))
-        return found, pattern, weights, features, variances[pattern.indices[:, 0]]
+        return found, pattern, weights, features, priors[:, 0], nuggets[:, 0]
 
     def _neighbors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The training rows for each of `x`, padded with -1, and their fading factors."""
@@ -141,38 +140,48 @@ class Regressor:
         ]
         limits = search.order.new_full((len(x),), len(train_x))
         lists = search.search(queries, limits, self._count, 0 if self._is_plain else room_beside(self._count))
-        factors = []
-        for metric, rows in lists:
-            # With several outputs a list is not ordered by distance alone, since each is sure of a share.
-            is_whole = (
-                self._is_plain
-                or rows.shape[1] >= len(train_x)
-                or isinstance(search.sets[metric], OutputPointSet)
-            )
-            factors.append(fading_factors(self.problem, x, train_x, rows, None if is_whole else metric))
-        return faded_union([part.rows for part in lists], factors)
+        # With several outputs a list is not ordered by distance alone, since each is sure of a share.
+        fading = [
+            None
+            if self._is_plain
+            or rows.shape[1] >= len(train_x)
+            or isinstance(search.sets[metric], OutputPointSet)
+            else metric
+            for metric, rows in lists
+        ]
+        return faded_union(self.problem, x, train_x, [part.rows for part in lists], fading)
 
 
-def faded_union(lists: list[Tensor], factors: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The distinct rows of several lists, each with the least of its fading factors."""
+def faded_union(
+    problem: Problem, x: Tensor, others: Tensor, lists: list[Tensor], metrics: Sequence[int | None]
+) -> tuple[Tensor, Tensor]:
+    """The distinct rows of several lists, each with the least of its factors on added noise.
+
+    A list holds rows of `others`, from the nearest to each of `x` on, in one of the kernel's `metrics`. Its
+    factors are zero for most, and grow without bound towards its last distance. They are all zero if the
+    list is not full, or its last distances are equal, or it has no metric.
+    """
+    counts = [min(rows.shape[1], 2 + int(FADING_SHARE * rows.shape[1])) for rows in lists]
+    counts = [
+        0 if metric is None or count < 2 else count for metric, count in zip(metrics, counts, strict=True)
+    ]
+    ends = torch.cat([rows[:, rows.shape[1] - count :] for rows, count in zip(lists, counts, strict=True)], 1)
+    points = torch.cat([x.unsqueeze(1), others[ends]], 1)
+    coordinates = [
+        part.unflatten(0, points.shape[:2]) for part in problem.kernel.metrics(points.flatten(0, 1))
+    ]
+    distances = [(part[:, 1:] - part[:, :1]).square().sum(-1).split(counts, 1) for part in coordinates]
+    factors = [_fading(rows, distances[metrics[k] or 0][k]) for k, rows in enumerate(lists)]
     (table, columns), joined = union(torch.cat(lists, 1)), torch.cat(factors, 1)
     least = torch.zeros_like(joined).scatter_reduce(1, columns, joined, "amin", include_self=False)
     return table, least[:, : table.shape[1]]
 
 
-def fading_factors(problem: Problem, x: Tensor, others: Tensor, rows: Tensor, metric: int | None) -> Tensor:
-    """Factors on added noise for `others[rows]`, which are listed from the nearest to each of `x` on.
-
-    They are zero for most, and grow without bound towards the last distance. If the list is not full, or
-    the last distances are all equal, or `metric` is None, they are all zero.
-    """
-    count = min(rows.shape[1], 2 + int(FADING_SHARE * rows.shape[1]))
-    if metric is None or count < 2:
-        return x.new_zeros(rows.shape, dtype=torch.float64)
-    points = torch.cat([x.unsqueeze(1), others[rows[:, -count:]]], 1)
-    coordinates = problem.kernel.metrics(points.flatten(0, 1))[metric].unflatten(0, points.shape[:2])
-    distances = (coordinates[:, 1:] - coordinates[:, :1]).square().sum(-1)
+def _fading(rows: Tensor, distances: Tensor) -> Tensor:
+    """The factors of one list, from the squared distances of its last entries."""
+    if not distances.shape[1]:
+        return distances.new_zeros(rows.shape)
     start, span = distances[:, :1], distances[:, -1:] - distances[:, :1]
     is_fading = (rows[:, -1:] >= 0) & (span > 1e-7 * start)
     share = ((distances - start) / span.where(is_fading, torch.inf)).clamp(0, 1)
-    return torch.nn.functional.pad((share / (1 + 1e-3 - share)) ** 4, (rows.shape[1] - count, 0))
+    return torch.nn.functional.pad((share / (1 + 1e-3 - share)) ** 4, (rows.shape[1] - share.shape[1], 0))

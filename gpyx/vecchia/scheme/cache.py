@@ -12,6 +12,7 @@ from gpyx.guards.checks import require_finite
 from gpyx.kernels.tree import select_active_dims
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.plan import Plan
+from gpyx.vecchia.graph.approximate import in_linear_time
 from gpyx.vecchia.graph.neighborhoods import Neighborhoods
 from gpyx.vecchia.graph.points import PointSet
 from gpyx.vecchia.graph.rules import Graph, GraphRule
@@ -250,6 +251,8 @@ class SchemeCache:
         else:
             points = PointSet(select_active_dims(kernel.kernel, x.detach()).double())
         require_finite(points.points, "the inputs over their lengthscales", "Check the kernel's parameters.")
+        exact, quicken = points, in_linear_time if self.rule.is_named("auto") else lambda points: points
+        points = quicken(exact)
         old = None if earlier is None or len(earlier.scheme.order) != n else earlier.scheme.on(x.device)
         order = self.rule.order(points) if old is None else old.order
         remedy, knots, graph, error = wish.remedy, order[:0], None, None
@@ -257,20 +260,27 @@ class SchemeCache:
         if is_exact := is_exact and not isinstance(self.rule.neighbors, Tensor):
             remedy, error, graph = Remedy(), 0.0, Graph.previous(order, n - 1)
         elif remedy != Remedy():
-            search = Neighborhoods([points, *kernel.summand_sets(x)], order)
+            search = Neighborhoods([exact, *kernel.summand_sets(x)], order)
             sequence = KnotSequence(problem, order, remedy.rank or 0, by_term=wish.is_automatic)
             if None in remedy:
                 remedy, error = auto.training_remedy(problem, search, sequence, m, remedy, wish.tolerance)
                 error *= n / len(whole.x)
             knots = sequence.first(remedy.rank or 0)
             if remedy.is_informative and m:
-                rows = points.spatial_order
+                rows, search = (
+                    points.spatial_order,
+                    Neighborhoods([points, *map(quicken, search.sets[1:])], order),
+                )
                 table = informative_neighbors(problem, Knots.at(problem, knots), search, rows, m)
                 graph = Graph.from_rows(order, rows, table)
         is_reusable = old is not None and graph is None and not (old.remedy.is_informative or old.is_exact)
         plan = old.plan if old is not None and is_reusable else self.lay_out(points, order, graph)
         self.num_builds += not is_reusable
-        record = _Record(Scheme(plan, order, sites, knots, remedy, error, is_exact), whole, wish)
+        scheme = Scheme(plan, order, sites, knots, remedy, error, is_exact)
+        if error and points is not exact and isinstance(plan, Plan):
+            # The remedy was chosen under exact searches.
+            scheme = scheme._replace(error=scheme.measured_error(whole))
+        record = _Record(scheme, whole, wish)
         if earlier is not None and is_reusable:
             record.keep_metric_of(earlier)
         return record

@@ -61,7 +61,7 @@ def conditional_variances(
     widths = [table.shape[1] for table in tables]
     used, joined = compacted(torch.cat(tables, -1), len(problem.x))
     kernel, x, noise, scale = problem.take(used)
-    features, nuggets, result = features_at(knots, x), latent_nugget(kernel, x), []
+    features, nuggets, result = features_at(knots, x), latent_nugget(kernel.variances(x)), []
     for table, indices in zip(tables, joined.indices.split(widths, -1), strict=True):
         pattern = Pattern.from_padded(indices.where(table >= 0, -1))
         diagonal = (nuggets + noise / scale)[indices]

@@ -58,7 +58,7 @@ class Merged:
         self.precisions = torch.ones_like(problem.noise, dtype=torch.float64)
         if sites is not None:
             kernel, x, noise, scale = problem
-            floor = scale * latent_nugget(kernel, x[sites.first[:_ROWS_FOR_NUGGET]]).mean()
+            floor = scale * latent_nugget(kernel.variances(x[sites.first[:_ROWS_FOR_NUGGET]])).mean()
             self.precisions = 1 / noise.double().maximum(floor)
             self._totals = self.precisions.new_zeros(len(sites.first)).index_add(
                 0, sites.of_row, self.precisions

@@ -52,16 +52,21 @@ class _Rows(NamedTuple):
 
 
 class ScanSearch:
-    """A `Search` that runs on the host. It is quickest if consecutive queries are near each other."""
+    """A `Search` that runs on the host. It is quickest if consecutive queries are near each other.
 
-    def __init__(self, partitions: Partitions) -> None:
+    Args:
+        budget: A query stops once it has its neighbours and has read this many rows. By default it is exact.
+    """
+
+    def __init__(self, partitions: Partitions, budget: int | None = None) -> None:
+        self._budget = budget or partitions.cells.members.size
         self._cells, self._grid = partitions.cells, Grid.around(floats(partitions.points))
         self._rows = _Rows.of(partitions.points, self._grid)
         self._ranked: tuple[Any, ...] = (None,)
 
-    def maximin(self, first: Tensor) -> Tensor:
+    def maximin(self, first: Tensor, num_exact: int | None = None) -> Tensor:
         """Each round goes on among the farthest rows alone for as long as none of the others could win,
-        and then brings all distances up to date at once.
+        and then brings all distances up to date at once. Rows after about `num_exact` are sorted by those.
         """
         cells, rows, (n, d) = self._cells, self._rows, self._rows.exact.shape
         projected, members = cells.project(rows.exact), -np.sort(-cells.members)
@@ -73,13 +78,12 @@ class ScanSearch:
             latest = _Rows(rows.exact[taken], rows.snapped[taken], rows.unit)
             arguments = (cells.boxes, members, strips, rows.exact, latest, projected[taken], distances)
             in_threads(_bring_closer, len(members), len(taken) * d * 2, *arguments)
-            if not distances.max() > 0:
+            if num_taken >= (num_exact or n) or not distances.max() > 0:
                 break
             candidates = _farthest(distances, min(4 * isqrt(n), 4 * num_taken + STRIP, n - num_taken))
             own = as_strips(rows.snapped, np.pad(candidates, (0, -len(candidates) % STRIP)))
             taken = _take(rows, candidates, own, distances[candidates])
-        # What is left coincides with points already taken.
-        order[num_taken:] = np.flatnonzero(distances == 0)
+        order[num_taken:] = np.argsort(-distances, stable=True)[: n - num_taken]
         return torch.from_numpy(order).to(first.device)
 
     def nearest(self, ranks: Tensor, queries: Tensor, limits: Tensor, count: int) -> Tensor:
@@ -91,7 +95,8 @@ class ScanSearch:
             ranked = self._ranked = ranks, np.sort(cell_ranks), *points
         result = np.full((len(queries), count), -1, np.int32)
         arguments = cells.boxes, *ranked[1:], asked, cells.project(asked.exact), integers(limits), result
-        in_threads(_nearest, -(-len(queries) // _QUERIES), rows.exact.size, *arguments)
+        cost = self._budget * queries.shape[1]
+        in_threads(_nearest, -(-len(queries) // _QUERIES), cost, *arguments, self._budget)
         return torch.from_numpy(result).to(queries.device)
 
 
@@ -234,15 +239,17 @@ def _nearest(
     projected: ndarray,
     limits: ndarray,
     result: ndarray,
+    budget: int,
 ) -> None:
     """The members of a cell are sorted by rank, so a query reads only those below its limit."""
     last, num_cells = result.shape[1] - 1, len(boxes)
     lanes, grid_bounds = scratch(_QUERIES // LANES * projected.shape[1]), np.empty(_QUERIES, np.float32)
     bounds, distances = scratch(_QUERIES // LANES).reshape(-1), np.empty((_QUERIES, last + 1))
-    found, to_centres = np.empty(_QUERIES, np.int64), np.empty(num_cells)
+    found, read, to_centres = np.empty(_QUERIES, np.int64), np.empty(_QUERIES, np.int64), np.empty(num_cells)
     for first in range(start * _QUERIES, stop * _QUERIES, _QUERIES):
         size = min(_QUERIES, len(result) - first)
         _to_lanes(projected, first, size, lanes)
+        read[:], num_open = 0, size
         for query in range(_QUERIES):
             bounds[query], grid_bounds[query], found[query] = np.inf if query < size else -1.0, np.inf, 0
             for k in range(last + 1):
@@ -270,6 +277,7 @@ def _nearest(
                 for offset in range(0, CELL_SIZE, STRIP):
                     if cell_ranks[cell, offset] >= limit:
                         break
+                    read[query] += STRIP
                     strip, bound = (cell * CELL_SIZE + offset) // STRIP, one_bound(grid_bounds[query])
                     bits = within(strips, strip, queries.snapped, first + query, bound)
                     while bits:
@@ -287,3 +295,7 @@ def _nearest(
                     if bounds[query] > own[last] * _SLACK:
                         bounds[query] = own[last] * _SLACK
                         grid_bounds[query] = on_grid(own[last], queries.unit, points.shape[1])
+                if read[query] >= budget and found[query] > last:
+                    bounds[query], num_open = -1.0, num_open - 1
+            if not num_open:
+                break
