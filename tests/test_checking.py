@@ -1,5 +1,9 @@
 """Judging a fitted model by pictures, and using a prediction's covariance and the prior."""
 
+from copy import deepcopy
+from functools import partial
+from itertools import permutations
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -102,3 +106,36 @@ def test_draws_from_the_prior_have_the_kernel_and_the_groups():
     assert gpyx.MultiOutputGP(x, torch.stack([y, -y], 1)).prior(x[:4]).sample(3).shape == (3, 4, 2)
     counts = gpyx.FICGP(x, y.exp().round(), likelihood="poisson").prior(x, noise=True).sample()
     assert torch.equal(counts, counts.round())
+
+
+@pytest.mark.parametrize("kind", [gpyx.VecchiaGP, partial(gpyx.FICGP, num_inducing=20), gpyx.RVM])
+def test_results_do_not_depend_on_what_was_asked_before(kind):
+    x, y = wave(80)
+    gpyx.fit(fitted := kind(x, y))
+    questions = [
+        lambda model: model.predict(x[:5]).variance,
+        lambda model: model.prior(x[:5]).variance,
+        lambda model: gpyx.leave_one_out(model).mean,
+        lambda model: model(x[:5]).mean,
+        lambda model: torch.tensor([value for value, _ in model.summary(standard_errors=False).values()]),
+    ]
+    for first, second in permutations(questions, 2):
+        first(model := deepcopy(fitted))
+        assert_near(second(model), second(deepcopy(fitted)))
+
+
+@pytest.mark.parametrize("kind", [gpyx.VecchiaGP, partial(gpyx.FICGP, num_inducing=20)])
+def test_the_prior_of_several_classes_has_a_function_for_each(kind):
+    x, y = wave(60)
+    model = kind(x, torch.bucketize(y, y.quantile(y.new_tensor([0.3, 0.6]))), likelihood="categorical")
+    prior = model.prior(x[:4])
+    assert_near(prior.variance, model.covar_module(x[:4], diag=True).expand(3, 4), 1e-5)
+    assert prior.sample(2).shape == (2, 3, 4)
+    assert_near(model.prior(x[:4], noise=True).mean.sum(-1), torch.ones(4).double(), 1e-6)
+
+
+def test_fic_with_groups_has_no_approximation_error():
+    x, y = wave(60)
+    model = gpyx.FICGP(torch.column_stack([x, torch.arange(60) % 3]), y, groups=[2], num_inducing=10)
+    with pytest.raises(TypeError, match="VecchiaKernel"):
+        gpyx.approximation_error(model)

@@ -19,7 +19,7 @@ from gpyx.kernels.tree import select_active_dims
 from gpyx.linalg.entries import Entries
 from gpyx.linalg.low_rank import Sums
 from gpyx.linalg.members import Members
-from gpyx.linalg.precision import Precision, WithEffects
+from gpyx.linalg.precision import Precision, WithEffects, require_few_levels
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.observations.likelihood import LatentLikelihood
 from gpyx.observations.marginal import SiteStrategy, locations_of, priors_of_rows
@@ -61,7 +61,7 @@ class GroupedKernel(ApproximationKernel):
     def latent_priors(self, x: Tensor, noise: Tensor, scale: Tensor) -> list[Prior]:
         design, priors = self._design(x), priors_of_rows(self.base_kernel, self._inputs(x), noise, scale)
         if design.shape[1] > MAX_LOW_RANK_LEVELS:
-            require_small((design.shape[1],) * 2, "The posterior of these levels", "Merge the rarest levels.")
+            require_few_levels(design)
             return [WithIntercepts(design, prior) for prior in priors]
         require_small(design.shape, "Grouping non-Gaussian data", "Merge the rarest levels.")
         factor = design.values.new_zeros(design.shape).index_put((design.rows, design.columns), design.values)

@@ -13,7 +13,7 @@ from gpyx.guards.adjoints import Adjoint
 from gpyx.guards.checks import require_small
 from gpyx.linalg.entries import Entries
 from gpyx.linalg.low_rank import Weights, jittered_cholesky
-from gpyx.linalg.triangular import identity_like
+from gpyx.linalg.triangular import identity_like, inverse_by_halves
 
 _COLUMNS_AT_ONCE = 128
 
@@ -86,11 +86,15 @@ class Precision:
         return gram
 
 
+def require_few_levels(design: Entries) -> None:
+    require_small((design.shape[1],) * 2, "The posterior of these levels", "Merge the rarest levels.")
+
+
 class WithEffects:
     """inv(C + Z Z'), for q standard normal effects with a sparse design Z. Cost: O(q^3)."""
 
     def __init__(self, inner: Precision, design: Entries) -> None:
-        require_small((design.shape[1],) * 2, "The posterior of these levels", "Merge the rarest levels.")
+        require_few_levels(design)
         self._inner, self._design, self._gram = inner, design, inner.gram(design)
         precision = self._gram.detach().clone()
         precision.diagonal().add_(1)
@@ -114,7 +118,7 @@ class WithEffects:
 
     def diagonal(self) -> Tensor:
         """Cost: a solve for each effect."""
-        roots = Weights(self._lower, self._lower).inverse_factor.mT.split(_COLUMNS_AT_ONCE, 1)
+        roots = inverse_by_halves(self._lower).mT.split(_COLUMNS_AT_ONCE, 1)
         explained = (self._inner.solve(self._design.times(part)).square().sum(1) for part in roots)
         return self._inner.diagonal() - sum(explained)
 

@@ -11,7 +11,7 @@ from gpytorch.kernels import Kernel, RBFKernel
 from gpytorch.means import ConstantMean
 from torch import Tensor
 
-from gpyx.bridge.strategy import noise_variances
+from gpyx.bridge.strategy import PredictionStrategy, noise_variances
 from gpyx.data import Schema, encode_labels, new_inputs, training_data
 from gpyx.fitting.optimizer import FitResult, Optimizer
 from gpyx.fitting.parameters import frozen
@@ -157,6 +157,11 @@ class RVM(ReadyModel):
     def _predict_latent(self, x: Tensor) -> tuple[Tensor, list[Any]]:
         means, covariance = self._posterior().predict(x)
         return self.mean_module.constant + means[:, 0], [covariance]
+
+    @torch.no_grad()
+    def _trend_strategy(self) -> PredictionStrategy:
+        """There is no trend, and `_predictor` holds the posterior of the weights."""
+        return self._renew_strategy()
 
     def get_fantasy_model(self, *args: Any, **kwargs: Any) -> RVM:
         """As in GPyTorch, whose strategy `predict` has no need to build."""

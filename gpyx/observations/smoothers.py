@@ -48,9 +48,9 @@ class Locations(NamedTuple):
         labels = torch.zeros_like(rows)
         # A column at a time is much faster than `unique` along an axis, and one often tells all rows apart.
         for column in x.mT.flatten(0, -2):
-            distinct, labels = (labels * len(rows) + column.unique(return_inverse=True)[1]).unique(
-                return_inverse=True
-            )
+            distinct, places = column.unique(return_inverse=True)
+            if len(distinct) < len(rows):
+                distinct, labels = (labels * len(rows) + places).unique(return_inverse=True)
             if len(distinct) == len(rows):
                 return cls(rows, len(rows))
         firsts = rows.scatter_reduce(0, labels, rows, "amin", include_self=False)[labels]

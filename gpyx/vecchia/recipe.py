@@ -115,7 +115,8 @@ def _climb_dearly(optimizer: Optimizer, kernel: VecchiaKernel, value: float) -> 
         start = vector.get()
         with holding_plans(optimizer.model):
             converged = optimizer.maximize(tolerance=tolerance)[1]
-            has_left = converged and leave_plateaus(optimizer, is_final=True)
+            if converged and leave_plateaus(optimizer, is_final=True):
+                converged = optimizer.maximize(tolerance=tolerance)[1]
             is_stale = kernel.is_stale()
         kernel.eval()
         gain = optimizer.probe() - value
@@ -123,7 +124,7 @@ def _climb_dearly(optimizer: Optimizer, kernel: VecchiaKernel, value: float) -> 
         if is_stale and gain < -error:
             vector.set(start)
             break
-        if not (has_left or (is_stale and gain > error)):
+        if not (is_stale and gain > error):
             break
         value += gain
         # Each move calls for a new scheme, so another round must promise more than the approximation's error.

@@ -13,14 +13,12 @@ from gpyx.guards.checks import NumericalError, require_small
 from gpyx.kernels.cross import row_chunks
 from gpyx.linalg.indexing import principal_block
 from gpyx.linalg.tall import gram
-from gpyx.linalg.triangular import add_symmetric_product, mirrored
 from gpyx.parallel.ranks import current_ranks
 
 MAX_ENTRIES = 2**26
 """The default budget for a stored design or Gram matrix: 512 MiB, or 8,192 squared."""
 
 BLOCKS_IN_BUDGET = 4  # a block of rows takes one such part of the budget, to leave room for its products
-MIN_SYMMETRIC = 192  # with fewer columns a plain product is faster than one that skips a triangle
 
 # Once the active columns are a thirtieth of a few thousand candidates, a search will try so many that
 # the whole Gram matrix is cheaper than its rows one by one.
@@ -107,7 +105,7 @@ class Weighting:
         if self.weight is None:
             return gram(block.mT)
         if self.num_functions == 1:
-            return _symmetric_product(block * self.weight[:, rows], block)
+            return gram((block * self.weight[:, rows].sqrt()).mT)
         function = index % self.num_functions
         weighted, coupled = block * self.weight[function, rows], block * self._coupling[function, rows]
         return (weighted @ block.mT) * (function == function.unsqueeze(-1)) - coupled @ coupled.mT
@@ -208,11 +206,3 @@ class Sums:
             )
         self._known = index, result
         return result
-
-
-def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
-    if len(left) < MIN_SYMMETRIC or left.requires_grad:
-        return left @ right.mT
-    total = left.new_zeros(len(left), len(left))
-    add_symmetric_product(total, left, right)
-    return mirrored(total)

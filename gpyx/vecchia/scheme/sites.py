@@ -6,11 +6,11 @@ merging them is exact, and keeps a few locations with many readings from filling
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gpyx.kernels.tree import select_active_dims
+from gpyx.observations.smoothers import Locations
 from gpyx.vecchia.factor.batch import Problem
 from gpyx.vecchia.factor.conditionals import latent_nugget
 
@@ -23,18 +23,12 @@ class Sites(NamedTuple):
 
     @classmethod
     def find(cls, problem: Problem) -> Sites | None:
-        """None if no row repeats. Cost: O(n d + n log n)."""
-        x = _locations(problem).cpu().numpy()
-        # Sorting whole rows is slow, and one number a row usually shows that they all differ.
-        if len(np.unique((x * np.random.default_rng(0).random(x.shape[1])).sum(1))) == len(x):
+        """None if no row repeats. Cost: O(n log n) a column."""
+        of_row, size = Locations.of(_locations(problem))
+        rows = torch.arange(len(of_row), device=of_row.device)
+        if size == len(rows):
             return None
-        _, first, of_row = np.unique(x, axis=0, return_index=True, return_inverse=True)
-        parts = np.sort(first), first.argsort().argsort()[of_row]
-        return (
-            cls(*(torch.from_numpy(part).to(problem.x.device) for part in parts))
-            if len(first) < len(x)
-            else None
-        )
+        return cls(rows[:size].scatter_reduce(0, of_row, rows, "amin", include_self=False), of_row)
 
     def fits(self, problem: Problem) -> bool:
         """Whether each site's rows still coincide."""
