@@ -7,7 +7,6 @@ far from a point, which is false in a gap.
 from functools import reduce
 
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from gpyx.fic.process import Prior
@@ -22,6 +21,9 @@ def held_out_score(prior: Prior, x: Tensor, noise: Tensor, targets: Tensor) -> f
 
     It omits a constant. `x` is `(n, d)`, and the others `(n,)`. Cost: O(n u^2 + blocks u^3).
     """
+    # It is slow to import.
+    from scipy.spatial import KDTree
+
     places, rows = metric_coordinates(prior.kernel, torch.cat([prior.inducing_points, x])).split(
         [prior.rank, len(x)]
     )
