@@ -7,11 +7,13 @@ import numpy as np
 import torch
 from celerite2 import GaussianProcess, terms
 from gpytorch.kernels import MaternKernel, ScaleKernel
+from gpytorch.settings import fast_computations
+from torch.distributions import Normal, kl_divergence
 
 import gpyx
 from benchmarks.harness import StockGP, main, median_time, timed
 from benchmarks.sweep import problem, scored_problem
-from benchmarks.vecchia import field, matern, stock
+from benchmarks.vecchia import field, matern, peer, stock
 from gpyx.vecchia.graph import approximate
 
 
@@ -70,5 +72,40 @@ def single():
         print(f"{n:,} rows: {1000 * seconds:.1f} ms")
 
 
+def first_prediction(n=10_000):
+    """1,000 latent predictions at equal parameters, and their divergence from the exact GP's."""
+    x, y, new_x = problem(n, 2)
+    parameters = np.array([0.04, 1.0, 2.0])
+
+    def moments(kernel):
+        model = StockGP(torch.from_numpy(x), torch.from_numpy(y), kernel)
+        model.likelihood.noise = parameters[0]
+        with torch.no_grad(), fast_computations(False, False, False):
+            posterior = model.eval()(torch.from_numpy(new_x))
+            return posterior.mean, posterior.variance
+
+    def base():
+        return ScaleKernel(MaternKernel(1.5).initialize(lengthscale=parameters[2])).initialize(
+            outputscale=1.0
+        )
+
+    def theirs():
+        options = {"cov_pars": parameters, "predict_var": True, "predict_response": False}
+        result = peer(x).predict(y=y, gp_coords_pred=new_x, **options)
+        return map(torch.from_numpy, (result["mu"], result["var"]))
+
+    exact_mean, exact_variance = moments(base())
+    nearest = {"neighbors": "nearest", "num_prediction_neighbors": 60}
+    moments(gpyx.VecchiaKernel(base()))
+    for name, work in {
+        "Default": lambda: moments(gpyx.VecchiaKernel(base())),
+        "The 60 nearest": lambda: moments(gpyx.VecchiaKernel(base(), **nearest)),
+        "GPBoost": theirs,
+    }.items():
+        seconds, (mean, variance) = timed(work)
+        divergence = kl_divergence(Normal(exact_mean, exact_variance.sqrt()), Normal(mean, variance.sqrt()))
+        print(f"{name}: {seconds:.2f} s with its set-up, {divergence.mean():.4f}", flush=True)
+
+
 if __name__ == "__main__":
-    main({run.__name__: run for run in (series, wide, small, single)}, {})
+    main({run.__name__: run for run in (series, wide, small, single, first_prediction)}, {})

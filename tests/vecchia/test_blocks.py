@@ -6,6 +6,7 @@ from gpytorch import kernels
 from linear_operator.utils.warnings import NumericalWarning
 
 import gpyx
+from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.factor import conditionals, sparse
 from gpyx.vecchia.factor.conditionals import conditional_weights
@@ -66,6 +67,18 @@ def test_many_columns_and_repeated_rows_give_the_compiled_loops_result(nu):
         results.append([weights, gradients(weights * cotangent, kernel, x)])
     for actual, expected in zip(*results, strict=True):
         assert_near(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["matern32", "product"])
+def test_the_widest_compiled_blocks_match_dense_algebra(name):
+    width = choice.MAX_COMPILED_WIDTH + choice.SPARE_WIDTH
+    kernel, x = KERNELS[name]().double(), wave(2 * width)[0]
+    pattern = Pattern.from_padded(torch.arange(2 * width).view(2, width))
+    assert choice.for_blocks(pattern, 10_000).name == "numba"
+    noise = x.new_full((len(x),), 0.1)
+    weights = conditional_weights(MemberKernel(kernel, (), ()), x, noise, pattern, num_rows_in_all=10_000)
+    column = (kernel(x.view(2, width, -1)).to_dense() + noise[:width].diag()).inverse()[:, 0]
+    assert_near(weights, column / column[:, :1].sqrt())
 
 
 def test_recomputing_the_kernel_keeps_its_gradients(monkeypatch):

@@ -26,6 +26,10 @@ MAX_UNCOMPILED_ROWS, MAX_UNCOMPILED_ENTRIES = 800, 800 * 81**2
 MAX_COMPILED_WIDTH, MAX_TRITON_WIDTH = 256, 64
 """Wider blocks outgrow the processor's cache, or the GPU's registers, and suit a library's factorisations."""
 
+SPARE_WIDTH = 96
+"""Numba takes blocks that are wider by this much, as those of a joint prediction are by the earlier rows.
+Its tables number a block's pairs with 16 bits, which sets the limit."""
+
 MAX_LEVELS = 4096
 """A GPU solves with one launch a level. Past this many, as along a time series, the host is quicker."""
 
@@ -49,7 +53,8 @@ def for_blocks(pattern: Pattern, num_rows_in_all: int = 0) -> Backend:
     rows = max(len(pattern.lengths), num_rows_in_all)
     is_wide = rows * pattern.width**2 > MAX_UNCOMPILED_ENTRIES and pattern.groups is None
     name = _compiler(pattern) if is_wide or is_worth_compiling(rows) else "torch"
-    if name != "torch" and pattern.width <= (MAX_TRITON_WIDTH if name == "triton" else MAX_COMPILED_WIDTH):
+    widest = MAX_TRITON_WIDTH if name == "triton" else MAX_COMPILED_WIDTH + SPARE_WIDTH
+    if name != "torch" and pattern.width <= widest:
         return load(name)
     # The CPU gains from evaluating each distinct pair once; a GPU would run out of room for the tables.
     return replace(load("torch"), terms=None) if pattern.indices.is_cpu else load("torch")
