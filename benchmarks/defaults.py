@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import log_loss
 
 import gpyx
 from benchmarks.harness import main, timed
@@ -43,6 +42,9 @@ def fit_and_score(kind, x, y, new_x, new_y) -> str:
     converged = "" if gpyx.fit(model, progress=False).converged else " (not converged)"
     prediction = model.predict(new_x)
     if is_binary:
+        # Imported here, so that it does not count in the memory of benchmarks that only `load`.
+        from sklearn.metrics import log_loss
+
         probability, truth = prediction.mean.numpy(), new_y == model.classes[1]
         errors = np.mean((probability > 0.5) != truth)
         return f"{errors:.1%} errors | {log_loss(truth, probability):.3f} |{converged}"

@@ -92,3 +92,15 @@ def test_other_second_derivatives_are_refused_when_they_are_taken(name):
         assert_near(gradient, torch.autograd.grad(log_likelihood(model), source)[0])
         with pytest.raises(RuntimeError, match="first derivatives only"):
             torch.autograd.grad(gradient.sum(), source)
+
+
+def test_second_derivatives_with_many_neighbours_on_two_threads():
+    kernel = gpyx.VecchiaKernel(BASES["stationary"](), neighbors="nearest", num_prediction_neighbors=200)
+    model, num_threads, found = StockGP(*wave(300), kernel).eval(), torch.get_num_threads(), []
+    try:
+        for count in 1, 2:
+            torch.set_num_threads(count)
+            found.append(hessian(lambda x: model(x).mean.sum(), NEW_X))
+    finally:
+        torch.set_num_threads(num_threads)
+    assert_near(*found)

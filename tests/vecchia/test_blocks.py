@@ -77,7 +77,8 @@ def test_the_widest_compiled_blocks_match_dense_algebra(name):
     assert choice.for_blocks(pattern, 10_000).name == "numba"
     noise = x.new_full((len(x),), 0.1)
     weights = conditional_weights(MemberKernel(kernel, (), ()), x, noise, pattern, num_rows_in_all=10_000)
-    column = (kernel(x.view(2, width, -1)).to_dense() + noise[:width].diag()).inverse()[:, 0]
+    covariances = kernel(x.view(2, width, -1)).to_dense() + noise[:width].diag()
+    column = torch.cholesky_inverse(torch.linalg.cholesky(covariances))[:, 0]
     assert_near(weights, column / column[:, :1].sqrt())
 
 

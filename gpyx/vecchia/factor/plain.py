@@ -49,5 +49,6 @@ def _weights(blocks: Blocks, between: Callable[[Tensor, Tensor], Tensor]) -> Ten
         matrices = matrices - features[rows] @ features[rows].mT
     matrices = matrices.where(is_entry.unsqueeze(-1) & is_entry.unsqueeze(-2), identity)
     # A row is the first column of its block's precision, over the root of the first entry.
-    column = torch.linalg.solve(matrices, identity[:, :1])[..., 0]
+    # No LU factorisation: on several threads, MKL's fails for batches of wide matrices.
+    column = torch.cholesky_solve(identity[:, :1], torch.linalg.cholesky(matrices))[..., 0]
     return column / column[:, :1].sqrt()
