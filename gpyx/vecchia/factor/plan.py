@@ -25,7 +25,7 @@ class Plan:
         positions = inverse_permutation(slots)
         table = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
         lengths = (table >= 0).sum(-1, dtype=torch.int32)
-        # Shifted by one, the padding reads a zero. This is twice as fast as indexing.
+        # Shifted by one, the padding reads a zero. `index_select` is faster than indexing.
         indices = pad(slots, (1, 0)).index_select(0, table.add_(1).flatten()).view_as(table)
         groups = None if graph.groups is None else slots[graph.groups].where(graph.groups >= 0, -1)
         if groups is not None:
