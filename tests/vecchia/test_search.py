@@ -99,3 +99,28 @@ def test_bad_points_are_refused():
         gpyx.maximin_order(x)
     with pytest.raises(ValueError, match="fewer neighbours"):
         gpyx.ordered_neighbors(torch.rand(100_000, 2), 100_000)
+
+
+LINES = {
+    "random": lambda n: torch.randn(n, dtype=torch.float64),
+    "regular": lambda n: torch.arange(n, dtype=torch.float64) * 0.1,
+    "shuffled": lambda n: torch.randperm(n).double(),
+    "geometric": lambda n: 1.02 ** torch.arange(n, dtype=torch.float64),
+    "tight clusters": lambda n: torch.arange(n) % 3 + 1e-13 * torch.randperm(n).double(),
+}
+
+
+@pytest.mark.parametrize("n", [1021, 1022, 1023])
+@pytest.mark.parametrize("kind", LINES)
+def test_searches_on_a_line_equal_brute_force(kind, n):
+    x, positions = LINES[kind](n).unsqueeze(-1), torch.arange(n)
+    points, order = PointSet(x), brute_force.maximin(x, central_rows(x))
+    assert points.line is not None and torch.equal(points.maximin(), order)
+    queries = torch.cat([(x[:-1] + x[1:]) / 2, x[:1] - 1e3])
+    for each in order, positions, positions.flip(0):
+        assert torch.equal(
+            points.nearest_earlier(each, 9), brute_force.nearest(x[each], x[each], positions, 9)
+        )
+        limits = torch.randint(n + 1, (n,))
+        expected = brute_force.nearest(x[each], queries, limits, 5)
+        assert torch.equal(points.nearest_ranks(each.argsort(), queries, limits, 5), expected)

@@ -88,6 +88,8 @@ def for_search(partitions: Partitions) -> Search:
         return ProductSearch(partitions.points)
     if not is_worth_compiling(n):
         return BruteForce(partitions.points)
+    if partitions.line is not None:
+        return import_module("gpyx.vecchia.backends.numba.line").LineSearch(partitions.line)
     # A scan tests every cell's box, so from about 8,192 * 4^d rows the tree wins again.
     if d <= MAX_TREE_DIMENSION or n > 2**13 * 4**d:
         return import_module("gpyx.vecchia.backends.numba.search").TreeSearch(partitions)

@@ -1,4 +1,4 @@
-"""Partitions of points as flat arrays, for the compiled searches: a balanced k-d tree, and large cells."""
+"""Partitions of points as flat arrays, for the compiled searches: a k-d tree, large cells, and a line."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -23,10 +23,6 @@ class Tree(NamedTuple):
         """The rows, with near ones close together."""
         return self.members[self.members >= 0]
 
-    def node_minima(self, values: np.ndarray) -> np.ndarray:
-        """For each node, the least of `values`, `(leaves, ...)`, over the leaves below it."""
-        return _reduce_upwards(values, np.minimum)
-
 
 class Cells(NamedTuple):
     """Groups of near points. Their boxes lie along the leading principal axes."""
@@ -41,6 +37,13 @@ class Cells(NamedTuple):
         return _product(points - self.origin, self.axes)
 
 
+class Line(NamedTuple):
+    """Distinct points in one dimension, in ascending order."""
+
+    rows: np.ndarray
+    values: np.ndarray
+
+
 class Partitions:
     """Those of `points`, `(n, d)`, each built on first use."""
 
@@ -50,6 +53,15 @@ class Partitions:
     @cached_property
     def tree(self) -> Tree:
         return build_tree(self.points.cpu().numpy())
+
+    @cached_property
+    def line(self) -> Line | None:
+        """None for several columns, and for repeated points, whose lowest ranks only a tree finds quickly."""
+        if self.points.shape[1] != 1:
+            return None
+        column = self.points[:, 0].cpu().numpy()
+        values = column[rows := column.argsort()]
+        return Line(rows, values) if np.square(np.diff(values)).all() else None
 
     @cached_property
     def cells(self) -> Cells:
@@ -92,6 +104,11 @@ def build_tree(points: np.ndarray, leaf_size: int = LEAF_SIZE) -> Tree:
         np.ascontiguousarray(np.pad(leaves, ((0, 0), (0, 0), padding))),
         np.ascontiguousarray(np.stack(corners, 1)),
     )
+
+
+def node_minima(values: np.ndarray) -> np.ndarray:
+    """For each node of a tree that is numbered as a `Tree` is, the least of the `values` of its leaves."""
+    return _reduce_upwards(values, np.minimum)
 
 
 def _reduce_upwards(leaf_values: np.ndarray, combine: np.ufunc) -> np.ndarray:

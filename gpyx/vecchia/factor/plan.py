@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from gpyx.kernels.cross import row_chunks
 from gpyx.vecchia.backends.pattern import Pattern
 from gpyx.vecchia.graph.points import inverse_permutation
 from gpyx.vecchia.graph.rules import Graph
@@ -23,10 +24,15 @@ class Plan:
     def from_graph(cls, graph: Graph, rows: Tensor) -> Plan:
         slots = inverse_permutation(rows)[graph.order].int()
         positions = inverse_permutation(slots)
-        table = torch.cat([positions.unsqueeze(-1), graph.neighbors.index_select(0, positions).int()], -1)
-        lengths = (table >= 0).sum(-1, dtype=torch.int32)
-        # Shifted by one, the padding reads a zero. `index_select` is faster than indexing.
-        indices = pad(slots, (1, 0)).index_select(0, table.add_(1).flatten()).view_as(table)
+        indices = positions.new_empty(len(rows), 1 + graph.neighbors.shape[1])
+        lengths = torch.empty_like(positions)
+        # The padding, -1, reads this zero.
+        padded = pad(slots, (0, 1))
+        for chunk in row_chunks(len(rows), indices.shape[1], rows.device):
+            own = positions[chunk]
+            table = torch.cat([own.unsqueeze(-1).long(), graph.neighbors.index_select(0, own)], -1)
+            lengths[chunk] = (table >= 0).count_nonzero(-1)
+            torch.take(padded, table, out=indices[chunk])
         groups = None if graph.groups is None else slots[graph.groups].where(graph.groups >= 0, -1)
         if groups is not None:
             # Blocks are factored eight at a time, so like sizes go together, in tiles that stay in cache.

@@ -32,7 +32,8 @@ class PointSet(Partitions):
         """The rows, with near ones close together, which is the order that suits the caches."""
         if not choice.is_worth_compiling(len(self)):
             return torch.arange(len(self), device=self.points.device)
-        return torch.from_numpy(self.tree.spatial_order).to(self.points.device)
+        rows = self.tree.spatial_order if self.line is None else self.line.rows
+        return torch.from_numpy(rows).to(self.points.device)
 
     def maximin(self) -> Tensor:
         """Start at the row nearest the mean, and always take the row farthest from those taken."""

@@ -11,7 +11,7 @@ from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
 from gpyx.vecchia.backends.numba.pieces import in_threads, in_turn
 from gpyx.vecchia.backends.pattern import round_distance
-from gpyx.vecchia.backends.tree import LEAF_SIZE, Partitions, Tree
+from gpyx.vecchia.backends.tree import LEAF_SIZE, Partitions, Tree, node_minima
 
 rounded = inlined(round_distance)
 NEVER = np.iinfo(np.int32).max
@@ -41,7 +41,7 @@ class TreeSearch:
         tree, result = self._tree, np.empty((len(queries), count), np.int32)
         if (ranked := self._ranked)[0] is not ranks:
             leaf_ranks = np.where(tree.members >= 0, integers(ranks)[tree.members], NEVER)
-            ranked = self._ranked = ranks, leaf_ranks, tree.node_minima(leaf_ranks.min(-1))
+            ranked = self._ranked = ranks, leaf_ranks, node_minima(leaf_ranks.min(-1))
         arguments = *ranked[1:], floats(queries), integers(limits)
         in_threads(_nearest, len(result), _COST_OF_A_NEIGHBOR * count, tree, *arguments, result)
         return torch.from_numpy(result).to(queries.device)
