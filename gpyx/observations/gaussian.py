@@ -70,7 +70,8 @@ class GaussianNoise(ObservationModel):
         return self._read(as_vector(noise, "noise", len(x)) if np.ndim(noise) else noise, x).expand(len(x))
 
     def _read(self, noise: Any, like: Tensor) -> Tensor:
-        return _checked(as_floats(noise if np.ndim(noise) else [float(noise)], "noise").to(like))
+        variances = as_floats(noise, "noise").to(like) if np.ndim(noise) else like.new_tensor([float(noise)])
+        return _checked(variances)
 
     def _fixed_at(self, noise: Any, like: Tensor) -> Self:
         if noise is not None:

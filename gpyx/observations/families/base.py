@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cache
 from math import pi, sqrt
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, distributions
+
+_hermegauss = cache(np.polynomial.hermite_e.hermegauss)
 
 
 class Expected(NamedTuple):
@@ -104,7 +107,7 @@ class Family(Observable):
 
 def hermite_rule(size: int, like: Tensor) -> tuple[Tensor, Tensor]:
     """Nodes and weights, each `(size,)`, for the average over a standard normal variable."""
-    nodes, weights = np.polynomial.hermite_e.hermegauss(size)
+    nodes, weights = _hermegauss(size)
     return like.new_tensor(nodes), like.new_tensor(weights / sqrt(2 * pi))
 
 

@@ -10,6 +10,7 @@ FITTING_NODES = 64
 PREDICTION_NODES = 512
 """With so many, the average of a softmax is within about 0.01."""
 
+_ENTRIES_AT_ONCE = 2**16
 _TAIL = 1e-9  # the nodes stay this far from the probabilities 0 and 1, whose quantiles are infinite
 
 
@@ -35,8 +36,9 @@ class Categorical(Observable):
     def predictive_mean(self, mean: Tensor, variance: Tensor) -> Tensor:
         """The probabilities, `(*batch, classes, t)`, when the latent values are independent and normal."""
         sd, total = variance.sqrt(), torch.zeros_like(mean)
-        for node in normal_nodes(mean.shape[-2], PREDICTION_NODES).to(mean).T:
-            total = total + (mean + sd * node.unsqueeze(-1)).softmax(-2)
+        nodes = normal_nodes(mean.shape[-2], PREDICTION_NODES).to(mean).T[..., None]
+        for some in nodes.split(1 + _ENTRIES_AT_ONCE // max(mean.numel(), 1)):
+            total = total + (mean.unsqueeze(-3) + sd.unsqueeze(-3) * some).softmax(-2).sum(-3)
         return total / PREDICTION_NODES
 
     def predictive_variance(self, mean: Tensor, variance: Tensor) -> Tensor:

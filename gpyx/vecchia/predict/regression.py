@@ -5,6 +5,7 @@ neighbours fade out before others take their place, which keeps both continuous 
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -161,27 +162,30 @@ def faded_union(
     factors are zero for most, and grow without bound towards its last distance. They are all zero if the
     list is not full, or its last distances are equal, or it has no metric.
     """
-    counts = [min(rows.shape[1], 2 + int(FADING_SHARE * rows.shape[1])) for rows in lists]
-    counts = [
-        0 if metric is None or count < 2 else count for metric, count in zip(metrics, counts, strict=True)
+    joined, widths = torch.cat(lists, 1), [rows.shape[1] for rows in lists]
+    factors, (table, columns) = joined.new_zeros(joined.shape, dtype=torch.float64), union(joined)
+    tails = [
+        (metric, range(stop - min(width, 2 + int(FADING_SHARE * width)), stop))
+        for metric, width, stop in zip(metrics, widths, accumulate(widths), strict=True)
+        if metric is not None and width > 1
     ]
-    ends = torch.cat([rows[:, rows.shape[1] - count :] for rows, count in zip(lists, counts, strict=True)], 1)
-    points = torch.cat([x.unsqueeze(1), others[ends]], 1)
-    coordinates = [
-        part.unflatten(0, points.shape[:2]) for part in problem.kernel.metrics(points.flatten(0, 1))
-    ]
-    distances = [(part[:, 1:] - part[:, :1]).square().sum(-1).split(counts, 1) for part in coordinates]
-    factors = [_fading(rows, distances[metrics[k] or 0][k]) for k, rows in enumerate(lists)]
-    (table, columns), joined = union(torch.cat(lists, 1)), torch.cat(factors, 1)
-    least = torch.zeros_like(joined).scatter_reduce(1, columns, joined, "amin", include_self=False)
+    if tails:
+        # For each entry of a tail: its column, its metric, and how far off the tail's two ends lie.
+        layout = [(k, metric, tail[0] - k, tail[-1] - k) for metric, tail in tails for k in tail]
+        own, metric, *steps = torch.tensor(layout, device=x.device).unbind(1)
+        entries, rows = torch.arange(len(own), device=x.device), joined[:, own]
+        points = torch.cat([x.unsqueeze(1), others[rows]], 1)
+        parts = (part.unflatten(0, points.shape[:2]) for part in problem.kernel.metrics(points.flatten(0, 1)))
+        distances = torch.stack([(part[:, 1:] - part[:, :1]).square().sum(-1) for part in parts], -1)
+        factors[:, own] = _fading(rows, distances[:, entries, metric], *(entries + step for step in steps))
+    least = torch.zeros_like(factors).scatter_reduce(1, columns, factors, "amin", include_self=False)
     return table, least[:, : table.shape[1]]
 
 
-def _fading(rows: Tensor, distances: Tensor) -> Tensor:
-    """The factors of one list, from the squared distances of its last entries."""
-    if not distances.shape[1]:
-        return distances.new_zeros(rows.shape)
-    start, span = distances[:, :1], distances[:, -1:] - distances[:, :1]
-    is_fading = (rows[:, -1:] >= 0) & (span > 1e-7 * start)
+def _fading(rows: Tensor, distances: Tensor, first: Tensor, last: Tensor) -> Tensor:
+    """From squared distances, and for each of their columns the `first` and `last` one of its tail."""
+    start = distances[:, first]
+    span = distances[:, last] - start
+    is_fading = (rows[:, last] >= 0) & (span > 1e-7 * start)
     share = ((distances - start) / span.where(is_fading, torch.inf)).clamp(0, 1)
-    return torch.nn.functional.pad((share / (1 + 1e-3 - share)) ** 4, (rows.shape[1] - share.shape[1], 0))
+    return (share / (1 + 1e-3 - share)) ** 4
