@@ -51,8 +51,9 @@ def test_a_changing_variance_is_exact_without_evaluating_the_kernel_on_pairs(opt
     monkeypatch.setattr(
         conditionals, "conditional_weights", lambda *a, **k: seen.append(a[0].kernel) or original(*a, **k)
     )
-    values = [log_likelihood(model) for model in (fast, dense)]
+    log_likelihood(StockGP(x, y, gpyx.VecchiaKernel(kernel, 10, **{"neighbors": "nearest"} | options)))
     assert kernel.base_kernel.base_kernel in seen
+    values = [log_likelihood(model) for model in (fast, dense)]
     assert_near(*values, 1e-7)
     for pair in zip(*(torch.autograd.grad(each, list(kernel.parameters())) for each in values), strict=True):
         assert_near(*pair, 1e-6)

@@ -115,7 +115,7 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
         return MaskableLinearOperator.of(noise.new_empty(*shape, 0), partial(self.with_noise, noise))
 
     def add_diagonal(self, diag: Tensor) -> LinearOperator:
-        return self + DiagLinearOperator(diag.expand(self.shape[:-1]))
+        return self + DiagLinearOperator(diag.expand(torch.broadcast_shapes(self.shape[:-1], diag.shape)))
 
     def mul(self, other: Any) -> LinearOperator:
         if type(other) is LazyEvaluatedKernelTensor and computes(other.kernel, IndexKernel):
@@ -237,6 +237,13 @@ class DeferredLinearOperator(LazyEvaluatedKernelTensor):
         return type(self)(rows, columns, scale, handle=handle)
 
 
+class _Interleaved(BlockInterleavedLinearOperator):
+    """Before a likelihood the stock operator rebuilds its members, which would make each store its factor."""
+
+    def evaluate_kernel(self) -> Self:
+        return self
+
+
 class IndependentOutputs(DeferredLinearOperator):
     """The members along the last batch axis as outputs of one model, whose rows are interleaved."""
 
@@ -247,7 +254,7 @@ class IndependentOutputs(DeferredLinearOperator):
         return values.mT.flatten(-2)
 
     def joined(self, covariance: LinearOperator) -> LinearOperator:
-        return BlockInterleavedLinearOperator(covariance)
+        return _Interleaved(covariance)
 
     def require_maskable(self) -> NoReturn:
         raise ValueError(

@@ -23,6 +23,8 @@ from gpyx.guards.checks import require_float64
 from gpyx.kernels.rows import altered, row_kernel, with_each_output
 from gpyx.kernels.tree import select_active_dims
 
+NO_ERROR_ESTIMATE = "approximation_error needs a model whose kernel is a VecchiaKernel."
+
 
 class ApproximationKernel(Recorded, TransparentKernel):
     """Wraps a base kernel, and takes over the likelihood and the predictions of an `ExactGP`.
@@ -56,6 +58,10 @@ class ApproximationKernel(Recorded, TransparentKernel):
     @abstractmethod
     def dense(self, x1: Tensor, x2: Tensor) -> Tensor:
         """Return the noise-free kernel matrix, `(*batch, n1, n2)`."""
+
+    def approximation_error(self, x: Tensor, noise: Tensor, scale: Tensor) -> float:
+        """The estimated distance from the exact GP, in nats a row, for a method that has such an estimate."""
+        raise TypeError(NO_ERROR_ESTIMATE)
 
     def holding_plan(self) -> AbstractContextManager[None]:
         """A context in which discrete choices, such as neighbours, stay as its first evaluation has them."""

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor
 
 from gpyx.fic.process import Prior
 from gpyx.guards.checks import require_small
+from gpyx.guards.inference_mode import as_when_made
 from gpyx.linalg.jackknife import GapErrors
 from gpyx.linalg.low_rank_operator import FICLinearOperator
+from gpyx.linalg.sharded_operator import Waiting
 from gpyx.parallel.ranks import current_ranks
 
 
@@ -30,7 +31,7 @@ class Source:
         return factor if self.gaps is None else self.gaps.widened(factor), diagonal
 
 
-class StreamedFICLinearOperator(FICLinearOperator):
+class StreamedFICLinearOperator(Waiting, FICLinearOperator):
     """The covariance of a process at `x`, plus noise.
 
     The diagonal, and the likelihood under a prior, pass over chunks of rows. Everything else builds the
@@ -45,6 +46,7 @@ class StreamedFICLinearOperator(FICLinearOperator):
     def __init__(self, x: Tensor, noise: Tensor, *, source: Source) -> None:
         LinearOperator.__init__(self, x, noise, source=source)
         self._x, self._noise, self._source = x, noise, source
+        self._has_graph = torch.is_grad_enabled()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,18 +56,21 @@ class StreamedFICLinearOperator(FICLinearOperator):
     def parts(self) -> tuple[Tensor, Tensor]:
         shape = (*self.shape[:-1], self._source.prior.rank)
         require_small(shape, "The low-rank factor", "Ask for samples or solves at fewer rows.")
-        factors, diagonals = zip(*map(self._source.parts, self._source.prior.chunks(self._x)), strict=True)
-        diagonal = (torch.cat(diagonals, -1) + self._noise).to(self.dtype)
-        return torch.cat(factors, -2).to(self.dtype).expand(*shape[:-1], -1), diagonal.expand(shape[:-1])
+        with as_when_made(self._has_graph):
+            chunks = self._source.prior.chunks(self._x)
+            factors, diagonals = zip(*map(self._source.parts, chunks), strict=True)
+            diagonal = (torch.cat(diagonals, -1) + self._noise).to(self.dtype)
+            return torch.cat(factors, -2).to(self.dtype).expand(*shape[:-1], -1), diagonal.expand(shape[:-1])
+
+    @property
+    def _whole(self) -> FICLinearOperator:
+        return FICLinearOperator(*self.parts)
 
     def inv_gram_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         if self._source.shrinker is not None:
             return super().inv_gram_logdet(columns)
         gram, logdet = self._source.prior.inv_gram_logdet(self._x, self._noise, columns, current_ranks())
         return gram.to(self.dtype), logdet.to(self.dtype)
-
-    def evaluate_kernel(self) -> Self:
-        return self
 
     def __add__(self, other: Tensor | LinearOperator | float) -> LinearOperator:
         if isinstance(other, DiagLinearOperator):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from gpytorch.models import ExactGP
 
-from gpyx.fitting.optimizer import approximations
+from gpyx.bridge.wrapper import NO_ERROR_ESTIMATE, ApproximationKernel
 from gpyx.parallel.ranks import unsharded
 
 
@@ -23,8 +23,7 @@ def approximation_error(model: ExactGP) -> float:
     with unsharded():
         prior = model.forward(*inputs)
         kernel: Any = getattr(prior.lazy_covariance_matrix.evaluate_kernel(), "kernel", None)
-        # With groups, `kernel` is a view that has this method whatever it holds.
-        if not all(hasattr(part, "approximation_error") for part in (kernel, *approximations(model))):
-            raise TypeError("approximation_error needs a model whose kernel is a VecchiaKernel.")
+        if not isinstance(kernel, ApproximationKernel):
+            raise TypeError(NO_ERROR_ESTIMATE)
         strategy = kernel.prediction_strategy(inputs, prior, model.train_targets, model.likelihood)
         return strategy.kernel.approximation_error(*strategy.training_data[:3])

@@ -14,3 +14,10 @@ def lasting_tensors() -> Iterator[None]:
             yield
     else:
         yield
+
+
+@contextmanager
+def as_when_made(had_graph: bool) -> Iterator[None]:
+    """For work that was put off and is then kept: a first use under `no_grad` must not cost later ones."""
+    with lasting_tensors(), torch.set_grad_enabled(had_graph or torch.is_grad_enabled()):
+        yield

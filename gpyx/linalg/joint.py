@@ -64,14 +64,6 @@ class LazyCovariance(ShardedLinearOperator):
             return self.of(self._diagonal() + other.diagonal(), lambda: self._whole + other)
         return super().__add__(other)
 
-    # Stock algorithms send gradients only to the tensors that these two name.
-
-    def representation(self) -> tuple[Tensor, ...]:
-        return self._whole.representation()
-
-    def representation_tree(self) -> Any:
-        return self._whole.representation_tree()
-
     def to_dense(self) -> Tensor:
         return self._whole.to_dense()
 

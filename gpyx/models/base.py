@@ -153,7 +153,7 @@ class ReadyModel(PredictionMixin, ExactGP):
         self._trend_strategy()
         prior = deepcopy(self.covar_module)(x)
         jitter = PRIOR_JITTER * prior.diagonal().detach()
-        parts = [prior + DiagLinearOperator(jitter.expand(*self.observations.batch_shape, -1))]
+        parts = [prior.add_diagonal(jitter.expand(*self.observations.batch_shape, -1))]
         if self.groups is not None:
             labels = x[:, self.groups.columns].expand(*self.observations.batch_shape, -1, -1)
             parts.append(prior_covariance(labels, self.groups.variance))

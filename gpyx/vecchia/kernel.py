@@ -36,7 +36,7 @@ from gpyx.vecchia.predict.posterior import VecchiaPosterior
 from gpyx.vecchia.scheme.cache import Scheme, SchemeCache, Wish
 from gpyx.vecchia.scheme.knots import Knots, features_at
 from gpyx.vecchia.scheme.likelihood import inv_gram_logdet
-from gpyx.vecchia.scheme.operator import covariance_operator
+from gpyx.vecchia.scheme.operator import LazyVecchiaLinearOperator, covariance_operator
 from gpyx.vecchia.scheme.shards import ShardCache
 
 
@@ -171,19 +171,12 @@ class VecchiaKernel(ApproximationKernel):
             systems = self._systems(batch, self.variant)
             parts = [system.plan for system in systems], [system.weights for system in systems]
             return batch.expanded(LatentVecchiaLinearOperator.from_members(batch.members, *parts, x.dtype))
-        if ranks is not None:
-            require_finite(x, "the inputs")
-            recipe = Recipe(
-                partial(self._sum_over, ranks, batch),
-                lambda: covariance_operator(batch, self._schemes(batch)),
-            )
-        else:
-            schemes = self._schemes(batch)
-            if all(scheme.is_plain for scheme in schemes):
-                return covariance_operator(batch, schemes)
-            # The knots' features need not all be in memory at once for the likelihood.
-            whole = partial(covariance_operator, batch, schemes)
-            recipe = Recipe(partial(inv_gram_logdet, batch, schemes, None), whole)
+        if ranks is None:
+            return LazyVecchiaLinearOperator.of(batch, self._schemes(batch))
+        require_finite(x, "the inputs")
+        recipe = Recipe(
+            partial(self._sum_over, ranks, batch), lambda: covariance_operator(batch, self._schemes(batch))
+        )
         return ShardedLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
 
     def condition(

@@ -93,7 +93,8 @@ def _finish(optimizer: Optimizer, kernel: VecchiaKernel) -> FitResult:
     model = optimizer.model
     # The estimate needs all rows in one process, and a covariance that is the kernel's alone.
     is_measurable = current_ranks() is None and getattr(model, "groups", None) is None
-    start = optimizer.probe() if is_measurable and kernel.plans.rule.is_adaptive else None
+    may_change = kernel.plans.rule.is_adaptive and not kernel.plans.are_exact(optimizer.num_rows)
+    start = optimizer.probe() if is_measurable and may_change else None
     if start is None or all(scheme.is_plain for scheme in kernel.plans.latest):
         # Each step for non-Gaussian data is an iteration over all the rows.
         is_dear = is_measurable and hasattr(model.likelihood, "family") and subset_sizes(model)

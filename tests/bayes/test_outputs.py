@@ -136,7 +136,8 @@ def shortfalls(kernel, x, new_x):
     covariance, cross = dense_covariance(kernel, x), kernel(x, new_x).to_dense()
     root, approximation = torch.linalg.cholesky(covariance), gpyx.VecchiaKernel(kernel, 20)
     noise = x.new_tensor([0.02, 0.05])[x[:, -1].long()]
-    divergence = (approximation(x).add_diagonal(noise).logdet() - covariance.logdet()) / 2
+    nearest = gpyx.VecchiaKernel(kernel, 20, neighbors="nearest")
+    divergence = (nearest(x).add_diagonal(noise).logdet() - covariance.logdet()) / 2
     means, _ = approximation.condition(x, noise, x.new_ones(()), root).predict(new_x)
     exact = torch.linalg.solve_triangular(root, cross, upper=False).T
     return divergence, (

@@ -106,11 +106,14 @@ class Search(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Backend:
-    """Without any of the last three, stationary kernels take the path of all others.
+    """Without any of the last four, stationary kernels take the path of all others.
 
     Attributes:
         select: For blocks whose rows list candidates: the `count` most informative, as in `selection.py`.
         times_covariance: The terms' exact covariance times `(n, k)` columns.
+        deviance: For ungrouped rows and targets y, `(variables,)`: each row's first weight and entry of W y,
+            `(rows, 2)`; then the gradients of |W y|^2 - 2 sum(log(first weights)) as `adjoint` lists them,
+            and by y. It factors each block once, where `factor` and `adjoint` do so twice.
     """
 
     name: str
@@ -119,3 +122,4 @@ class Backend:
     terms: TermAlgebra | None = None
     select: Callable[[Blocks, Terms, int], Tensor] | None = None
     times_covariance: Callable[[Terms, Tensor], Tensor] | None = None
+    deviance: Callable[[Blocks, Terms, Tensor], list[Tensor]] | None = None

@@ -82,6 +82,12 @@ def conditional_weights(
     return _FromPairs.apply(job, tables, *tensors, *values)
 
 
+def weights_from_terms(pattern: Pattern, terms: Terms, diagonal: Tensor) -> Tensor:
+    """`conditional_weights` for a pattern whose back end evaluates such terms."""
+    job = _Job(choice.for_blocks(pattern), pattern, may_fail=False)
+    return _FromTerms.apply(job, terms[:2], diagonal, None, *terms[2:])
+
+
 def joined_terms(kernel: MemberKernel, x: Tensor) -> Terms | None:
     """The kernel's stationary terms as the back ends take them, if it is a sum of such."""
     if not (terms := kernel.terms(x)):

@@ -132,7 +132,8 @@ class _Record:
         if not is_learned:
             own = self.x.to(problem.x)
             is_same, problem = (own == problem.x).all(), problem._replace(x=own)
-        distortion = self._distortion(problem)
+        # An exact scheme serves any metric.
+        distortion = torch.zeros_like(is_same).double() if self.scheme.is_exact else self._distortion(problem)
         change = torch.zeros_like(distortion)
         if self.contrasts is not None:
             change = (self._contrasts(problem) - self.contrasts.to(change)).abs().max()
@@ -174,6 +175,12 @@ class SchemeCache:
     @property
     def latest(self) -> list[Scheme]:
         return [record.scheme for record in self._records]
+
+    def are_exact(self, num_rows: int) -> bool:
+        """Whether the latest schemes are the exact GP on so many rows, and not on some subset."""
+        return bool(self._records) and all(
+            record.scheme.is_exact and len(record.x) == num_rows for record in self._records
+        )
 
     def clear(self) -> None:
         self._records = []
@@ -220,7 +227,7 @@ class SchemeCache:
                 tolerance = (
                     _ROUNDING if is_exact else record.tolerance * (FEATURE_LENIENCY if is_learned else 1)
                 )
-                fits_metric = not self.rule.follows_metric or old.is_exact or distortion <= tolerance
+                fits_metric = not self.rule.follows_metric or distortion <= tolerance
                 fits_parameters = change <= (_ROUNDING if is_exact else MAX_CONTRAST_CHANGE)
             else:
                 require_finite(x, "the inputs")
@@ -228,9 +235,11 @@ class SchemeCache:
             self.is_stale = fits_metric = fits_parameters = True
         if old.sites is not None and not old.sites.fits(problem):
             return self._build(problem, wish)
-        is_same_wish = record.wish == wish or (
-            old.sites is None and record.wish == wish._replace(merges_rows=True)
-        )
+        earlier = record.wish
+        if old.is_exact and self._is_exact(len(old.order), wish):
+            # No remedy applies, whichever is wished for.
+            earlier = wish._replace(merges_rows=earlier.merges_rows)
+        is_same_wish = earlier == wish or (old.sites is None and earlier == wish._replace(merges_rows=True))
         if is_same_wish and fits_metric and fits_parameters:
             return record
         if is_same_wish and fits_parameters and not is_exact:
@@ -251,39 +260,42 @@ class SchemeCache:
         else:
             points = PointSet(select_active_dims(kernel.kernel, x.detach()).double())
         require_finite(points.points, "the inputs over their lengthscales", "Check the kernel's parameters.")
-        exact, quicken = points, in_linear_time if self.rule.is_named("auto") else lambda points: points
-        points = quicken(exact)
         old = None if earlier is None or len(earlier.scheme.order) != n else earlier.scheme.on(x.device)
-        order = self.rule.order(points) if old is None else old.order
+        quick = self._quickened(points)
+        order = self.rule.order(quick) if old is None else old.order
         remedy, knots, graph, error = wish.remedy, order[:0], None, None
-        is_exact = m >= n - 1 or (wish.is_automatic and n <= auto.MAX_EXACT_ROWS)
-        if is_exact := is_exact and not isinstance(self.rule.neighbors, Tensor):
+        if is_exact := self._is_exact(n, wish):
             remedy, error, graph = Remedy(), 0.0, Graph.previous(order, n - 1)
         elif remedy != Remedy():
-            search = Neighborhoods([exact, *kernel.summand_sets(x)], order)
+            search = Neighborhoods([points, *kernel.summand_sets(x)], order)
             sequence = KnotSequence(problem, order, remedy.rank or 0, by_term=wish.is_automatic)
             if None in remedy:
                 remedy, error = auto.training_remedy(problem, search, sequence, m, remedy, wish.tolerance)
                 error *= n / len(whole.x)
             knots = sequence.first(remedy.rank or 0)
             if remedy.is_informative and m:
-                rows, search = (
-                    points.spatial_order,
-                    Neighborhoods([points, *map(quicken, search.sets[1:])], order),
-                )
+                search = Neighborhoods([quick, *map(self._quickened, search.sets[1:])], order)
+                rows = quick.spatial_order
                 table = informative_neighbors(problem, Knots.at(problem, knots), search, rows, m)
                 graph = Graph.from_rows(order, rows, table)
         is_reusable = old is not None and graph is None and not (old.remedy.is_informative or old.is_exact)
-        plan = old.plan if old is not None and is_reusable else self.lay_out(points, order, graph)
+        plan = old.plan if old is not None and is_reusable else self.lay_out(quick, order, graph)
         self.num_builds += not is_reusable
         scheme = Scheme(plan, order, sites, knots, remedy, error, is_exact)
-        if error and points is not exact and isinstance(plan, Plan):
+        if error and quick is not points and isinstance(plan, Plan):
             # The remedy was chosen under exact searches.
             scheme = scheme._replace(error=scheme.measured_error(whole))
         record = _Record(scheme, whole, wish)
         if earlier is not None and is_reusable:
             record.keep_metric_of(earlier)
         return record
+
+    def _quickened(self, points: PointSet) -> PointSet:
+        return in_linear_time(points) if self.rule.is_named("auto") else points
+
+    def _is_exact(self, n: int, wish: Wish) -> bool:
+        is_small = n <= self.rule.num_neighbors + 1 or (wish.is_automatic and n <= auto.MAX_EXACT_ROWS)
+        return is_small and not isinstance(self.rule.neighbors, Tensor)
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_records": self._records if self.is_frozen else []}

@@ -11,6 +11,7 @@ from gpyx.parallel.ranks import Ranks
 from gpyx.vecchia.factor.batch import Batch, Problem
 from gpyx.vecchia.factor.conditionals import rescaled
 from gpyx.vecchia.factor.operator import whiten_copies
+from gpyx.vecchia.factor.shortcuts import exact_inv_gram_logdet, in_one_pass
 from gpyx.vecchia.factor.sparse import InverseFactor, multiply
 from gpyx.vecchia.scheme.cache import Scheme
 from gpyx.vecchia.scheme.knots import Knots, features_at
@@ -25,17 +26,23 @@ GPU_FEATURES = 2**28
 
 
 def inv_gram_logdet(
-    batch: Batch, schemes: list[Scheme], ranks: Ranks | None, columns: Tensor
+    batch: Batch, schemes: list[Scheme], ranks: Ranks | None, columns: Tensor, *, is_density: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """As in `StructuredLinearOperator`, in float64. Cost: O(n (m^3 + m^2 u + u^2))."""
+    """As in `StructuredLinearOperator`, in float64. Cost: O(n (m^3 + m^2 u + u^2)).
+
+    Args:
+        is_density: Whether the caller is likely to add the two results up. It changes only the speed.
+    """
     problems = list(batch)
     gram, logdet = batch.members.map(
-        lambda k, copies: _of_member(problems[k], schemes[k], ranks, copies), columns
+        lambda k, copies: _of_member(problems[k], schemes[k], ranks, copies, is_density), columns
     )
     return gram, logdet[..., 0, 0]
 
 
-def _of_member(problem: Problem, scheme: Scheme, ranks: Ranks | None, copies: Tensor) -> list[Tensor]:
+def _of_member(
+    problem: Problem, scheme: Scheme, ranks: Ranks | None, copies: Tensor, is_density: bool
+) -> list[Tensor]:
     merged, columns = Merged(problem, scheme.sites), copies.double()
 
     def add_up(x: Tensor, noise: Tensor, scale: Tensor, means: Tensor) -> Sums:
@@ -44,11 +51,24 @@ def _of_member(problem: Problem, scheme: Scheme, ranks: Ranks | None, copies: Te
 
     inputs = (*merged.problem[1:], merged.means(columns))
     if ranks is None:
-        gram, logdet = _in_one_process(merged.problem, scheme, inputs[-1])
+        arguments = merged.problem, scheme, inputs[-1]
+        gram, logdet = _by_shortcut(*arguments, is_density) or _in_one_process(*arguments)
     else:
         gram, logdet = Sums(*ranks.sum(add_up, inputs, problem.kernel.kernel)).inv_gram_logdet()
     more_gram, more_logdet = merged.scatter(columns)
     return [gram + more_gram, (logdet + more_logdet).expand(len(copies), 1, 1)]
+
+
+def _by_shortcut(
+    problem: Problem, scheme: Scheme, copies: Tensor, is_density: bool
+) -> tuple[Tensor, Tensor] | None:
+    if scheme.is_exact:
+        return exact_inv_gram_logdet(problem, copies)
+    if not is_density or len(scheme.knots) or copies.numel() != len(problem.x):
+        return None
+    rows = scheme.plan.rows
+    result = in_one_pass(problem.take(rows), scheme.plan.pattern, copies.flatten().index_select(0, rows))
+    return result and (result[0].view(1, 1, 1), result[1])
 
 
 def _in_one_process(problem: Problem, scheme: Scheme, copies: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,8 @@ G = I + U inv(I + L) U' is a square root of I + U U'. Within a site there is onl
 """
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Self
 
 import torch
 from linear_operator import LinearOperator
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpyx.linalg.low_rank import jittered_cholesky
+from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.linalg.triangular import identity_like
 from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.factor.batch import Batch, Problem
@@ -21,7 +22,7 @@ from gpyx.vecchia.factor.operator import MapOperator, VecchiaLinearOperator
 from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.scheme.cache import Scheme
 from gpyx.vecchia.scheme.knots import Knots
-from gpyx.vecchia.scheme.likelihood import whitened_features
+from gpyx.vecchia.scheme.likelihood import inv_gram_logdet, whitened_features
 from gpyx.vecchia.scheme.sites import Merged
 
 
@@ -53,6 +54,36 @@ class Packing:
 
     def on(self, device: torch.device) -> Packing:
         return Packing(self.plan.on(device), self.slot_of_row.to(device), self.rank, self.knows_variances)
+
+
+class LazyVecchiaLinearOperator(ShardedLinearOperator, VecchiaLinearOperator):
+    """A `covariance_operator` that waits. The likelihood alone takes less time and memory than it does."""
+
+    @classmethod
+    def of(cls, batch: Batch, schemes: list[Scheme]) -> Self:
+        recipe = Recipe(
+            partial(inv_gram_logdet, batch, schemes, None), partial(covariance_operator, batch, schemes)
+        )
+        return cls(batch.x.new_empty(*batch.shape, batch.x.shape[-2], 0), recipe=recipe)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("weights", "numbers", "handle"):
+            return getattr(self._whole, name)
+        raise AttributeError(name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._like.dtype
+
+    def _inv_quads_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
+        if columns.shape[-1] > 1:
+            # Their Gram matrix could be far larger than the factor.
+            return self._whole._inv_quads_logdet(columns)
+        gram, logdet = self._by_recipe(columns, is_density=True)
+        return gram.diagonal(dim1=-2, dim2=-1), logdet
+
+    def _mul_constant(self, other: Tensor) -> LinearOperator:
+        return self._whole._mul_constant(other)
 
 
 def covariance_operator(batch: Batch, schemes: list[Scheme]) -> LinearOperator:

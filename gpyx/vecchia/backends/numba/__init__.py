@@ -3,4 +3,4 @@
 from gpyx.vecchia.backends.interface import Backend
 from gpyx.vecchia.backends.numba import dense, pairs, selection, sparse, terms
 
-BACKEND = Backend("numba", pairs, sparse, terms, selection.select, dense.times_covariance)
+BACKEND = Backend("numba", pairs, sparse, terms, selection.select, dense.times_covariance, terms.deviance)

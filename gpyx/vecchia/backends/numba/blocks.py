@@ -215,7 +215,6 @@ def pull_back(
     rows: Rows,
     first: int,
     count: int,
-    size: int,
     work: Workspace,
     given: tuple[ndarray, ...],
     by_entries: ndarray,
@@ -225,8 +224,6 @@ def pull_back(
     (variables, lengths, triangle, vectors, _), (weights, by_weights, pulls) = work, given
     width = weights.shape[1]
     u, a = vectors[:width], vectors[width:]
-    for entry in range(row_start(size)):
-        store(by_entries, entry, broadcast(0.0))
     for member in range(rows.blocks.shape[1]):
         longest = _find_members(rows, first, count, member, lengths)
         for k in range(longest):
@@ -247,13 +244,64 @@ def pull_back(
         for lane in range(count if len(pulls) else 0):
             for k in range(lengths[lane]):
                 pulls[rows.blocks[first + lane, member], lengths[lane] - 1 - k] = a[k, lane]
-        for i in range(longest):
-            start, a_i, u_i = row_start(i), load(a, i), load(u, i)
-            for j in range(i):
-                store(
-                    by_entries, start + j, load(by_entries, start + j) - a_i * load(u, j) - u_i * load(a, j)
-                )
-            store(by_entries, start + i, load(by_entries, start + i) - a_i * u_i)
+        # The first member spans the whole block.
+        _subtract_outer(a, u, longest, by_entries, member == 0)
+    _pull_back_diagonal(rows, first, count, variables, by_entries, by_diagonal)
+
+
+@inlined
+def pull_back_deviance(
+    rows: Rows, first: int, count: int, size: int, work: Workspace, sides: tuple[ndarray, ...]
+) -> None:
+    """`write_weights` and `pull_back` in one, for ungrouped rows and the loss z^2 - 2 log u_k, with z = u'y.
+
+    Its cotangent of u is c = 2 z y - 2 e_k / u_k, so that L^-1 c = 2 z L^-1 y - 2 e_k.
+    """
+    variables, sizes, triangle, vectors, _ = work
+    targets, results, by_entries, by_diagonal, by_targets = sides
+    u, a, z = vectors[: len(variables)], vectors[len(variables) :], broadcast(0.0)
+    for k in range(size):
+        store(u, k, broadcast(0.0))
+        for lane in range(LANES):
+            a[k, lane] = targets[np.uint32(variables[k, lane])]
+    for lane in range(count):
+        u[sizes[lane] - 1, lane] = 1.0
+    _solve_forward(triangle, size, a)
+    for k in range(size):
+        z += load(u, k) * load(a, k)
+    for lane in range(count):
+        results[first + lane, 1] = a[sizes[lane] - 1, lane]
+    for k in range(size):
+        store(a, k, 2.0 * z * load(a, k) - (z * z + 1.0) * load(u, k))
+    _solve_backward(triangle, size, u)
+    _solve_backward(triangle, size, a)
+    for lane in range(count):
+        is_sound, by_whitened = True, 2 * results[first + lane, 1]
+        for k in range(sizes[lane]):
+            by_targets[np.uint32(variables[k, lane])] += by_whitened * u[k, lane]
+            is_sound &= triangle[row_start(k) + k, lane] > 0
+        results[first + lane, 0] = u[sizes[lane] - 1, lane] if is_sound else 0.0
+    _subtract_outer(a, u, size, by_entries, True)
+    _pull_back_diagonal(rows, first, count, variables, by_entries, by_diagonal)
+
+
+@inlined
+def _subtract_outer(a: ndarray, u: ndarray, size: int, by_entries: ndarray, is_first: bool) -> None:
+    """Take (a u' + u a') / 2 off a packed triangle, whose entries below the diagonal count twice."""
+    for i in range(size):
+        start, a_i, u_i = row_start(i), load(a, i), load(u, i)
+        for j in range(i):
+            earlier = broadcast(0.0) if is_first else load(by_entries, start + j)
+            store(by_entries, start + j, earlier - a_i * load(u, j) - u_i * load(a, j))
+        store(
+            by_entries, start + i, (broadcast(0.0) if is_first else load(by_entries, start + i)) - a_i * u_i
+        )
+
+
+@inlined
+def _pull_back_diagonal(
+    rows: Rows, first: int, count: int, variables: ndarray, by_entries: ndarray, by_diagonal: ndarray
+) -> None:
     for lane in range(count):
         inflation = 1 + rows.jitter[first + lane]
         for k in range(rows.lengths[rows.blocks[first + lane, 0]]):

@@ -137,7 +137,7 @@ def _adjoint(
         size = list_variables(rows, first, count, variables, sizes)
         _gather(first, count, size, offsets, slots, values, triangle)
         factorise(rows, first, size, work)
-        pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
+        pull_back(rows, first, count, work, given, by_entries, by_diagonal)
         for lane in range(count):
             block, offset = first + lane, np.uint64(offsets[first + lane])
             for entry in range(row_start(size)):

@@ -12,20 +12,25 @@ from gpyx.parallel.compiler import compiled, floats, inlined
 from gpyx.vecchia.backends.interface import Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.numba.blocks import (
     Rows,
+    Workspace,
     factorise,
     list_variables,
     pull_back,
+    pull_back_deviance,
     row_start,
     workspace,
     write_weights,
 )
-from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store
+from gpyx.vecchia.backends.numba.lanes import LANES, broadcast, load, scratch, store, total
 from gpyx.vecchia.backends.numba.pieces import in_threads
 
 _profile_on_lanes = inlined(evaluate_profile)
 
 type Span = tuple[int, int, bool]
 """How many entries there are, where they start in `values`, and whether profiles and slopes are kept."""
+
+type Tape = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
+"""Eight blocks' coordinates, profiles and slopes, and the cotangents of their entries and coordinates."""
 
 
 class TermArrays(NamedTuple):
@@ -53,8 +58,15 @@ def adjoint(blocks: Blocks, terms: Terms, given: Cotangents) -> list[Tensor]:
     return in_threads(_adjoint, *_arguments(blocks, terms), tuple(map(floats, given)), sums=sums)
 
 
+def deviance(blocks: Blocks, terms: Terms, targets: Tensor) -> list[Tensor]:
+    results = np.empty((len(blocks.jitter), 2))
+    sums = [terms.variances.shape, terms.coordinates.shape, blocks.diagonal.numel(), len(targets)]
+    gradients = in_threads(_deviance, *_arguments(blocks, terms), floats(targets), results, sums=sums)
+    return [torch.from_numpy(results), *gradients]
+
+
 def _arguments(blocks: Blocks, terms: Terms) -> tuple[int, int, Rows, TermArrays]:
-    """The number of blocks, the cost of one, and what both loops begin with."""
+    """The number of blocks, the cost of one, and what the loops begin with."""
     rows = Rows.of(blocks, blocks.pattern.blocks)
     cost = rows.cost + blocks.pattern.width**2 * sum(terms.widths) // LANES
     return len(blocks.jitter), cost, rows, TermArrays.of(terms)
@@ -148,37 +160,81 @@ def _adjoint(
     by_coordinates: ndarray,
     by_diagonal: ndarray,
 ) -> None:
-    width, num_terms, num_columns = rows.indices.shape[1], len(terms.profiles), terms.coordinates.shape[1]
+    work = workspace(rows)
+    local, values, slopes, by_entries, _ = tape = _new_tape(terms, work)
+    for first in range(start, stop, LANES):
+        count = min(LANES, stop - first)
+        size = list_variables(rows, first, count, work[0], work[1])
+        _fill(terms, size, work[0], local, work[2], values, slopes)
+        factorise(rows, first, size, work)
+        pull_back(rows, first, count, work, given, by_entries, by_diagonal)
+        _pull_back_terms(terms, count, size, work[0], tape, by_variances, by_coordinates)
+
+
+@compiled
+def _deviance(
+    start: int,
+    stop: int,
+    rows: Rows,
+    terms: TermArrays,
+    targets: ndarray,
+    results: ndarray,
+    by_variances: ndarray,
+    by_coordinates: ndarray,
+    by_diagonal: ndarray,
+    by_targets: ndarray,
+) -> None:
     variables, sizes, triangle, _, _ = work = workspace(rows)
-    local, by_local = scratch(num_columns * width), scratch(num_columns * width)
-    values, slopes = scratch(num_terms * len(triangle)), scratch(num_terms * len(triangle))
-    by_entries, by_variance = scratch(len(triangle)), scratch(num_terms)
+    local, values, slopes, _, by_local = _new_tape(terms, work)
+    # With one row a block, its cotangent can take the place of its factor.
+    tape = local, values, slopes, triangle, by_local
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         size = list_variables(rows, first, count, variables, sizes)
         _fill(terms, size, variables, local, triangle, values, slopes)
         factorise(rows, first, size, work)
-        pull_back(rows, first, count, size, work, given, by_entries, by_diagonal)
-        for term in range(num_terms):
-            offset, total, factor = term * len(triangle), broadcast(0.0), 2 * terms.variances[term]
-            for entry in range(row_start(size)):
-                by_entry = load(by_entries, entry)
-                total += by_entry * load(values, offset + entry)
-                store(slopes, offset + entry, by_entry * load(slopes, offset + entry) * factor)
-            store(by_variance, term, load(by_variance, term) + total)
-            for column in range(terms.bounds[term] * width, terms.bounds[term + 1] * width, width):
-                for i in range(size):
-                    row, own, total = offset + row_start(i), load(local, column + i), broadcast(0.0)
-                    for j in range(i):
-                        pull = load(slopes, row + j) * (own - load(local, column + j))
-                        total += pull
-                        store(by_local, column + j, load(by_local, column + j) - pull)
-                    store(by_local, column + i, total)
-        for k in range(size):
-            for lane in range(count):
-                variable = np.uint32(variables[k, lane])
-                for column in range(num_columns):
-                    by_coordinates[variable, column] += by_local[column * width + k, lane]
-    for term in range(num_terms):
-        for lane in range(LANES):
-            by_variances[term] += by_variance[term, lane]
+        pull_back_deviance(
+            rows, first, count, size, work, (targets, results, triangle, by_diagonal, by_targets)
+        )
+        _pull_back_terms(terms, count, size, variables, tape, by_variances, by_coordinates)
+
+
+@inlined
+def _new_tape(terms: TermArrays, work: Workspace) -> Tape:
+    local, entries = terms.coordinates.shape[1] * len(work[0]), len(work[2])
+    kept = len(terms.profiles) * entries
+    return scratch(local), scratch(kept), scratch(kept), scratch(entries), scratch(local)
+
+
+@inlined
+def _pull_back_terms(
+    terms: TermArrays,
+    count: int,
+    size: int,
+    variables: ndarray,
+    tape: Tape,
+    by_variances: ndarray,
+    by_coordinates: ndarray,
+) -> None:
+    """The reverse of `_fill`."""
+    (local, values, slopes, by_entries, by_local), width = tape, len(variables)
+    for term in range(len(terms.profiles)):
+        offset, summed, factor = term * len(by_entries), broadcast(0.0), 2 * terms.variances[term]
+        for entry in range(row_start(size)):
+            by_entry = load(by_entries, entry)
+            summed += by_entry * load(values, offset + entry)
+            store(slopes, offset + entry, by_entry * load(slopes, offset + entry) * factor)
+        by_variances[term] += total(summed)
+        for column in range(terms.bounds[term] * width, terms.bounds[term + 1] * width, width):
+            for i in range(size):
+                row, own, summed = offset + row_start(i), load(local, column + i), broadcast(0.0)
+                for j in range(i):
+                    pull = load(slopes, row + j) * (own - load(local, column + j))
+                    summed += pull
+                    store(by_local, column + j, load(by_local, column + j) - pull)
+                store(by_local, column + i, summed)
+    for k in range(size):
+        for lane in range(count):
+            variable = np.uint32(variables[k, lane])
+            for column in range(terms.coordinates.shape[1]):
+                by_coordinates[variable, column] += by_local[column * width + k, lane]
