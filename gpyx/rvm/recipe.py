@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import inf, log
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from gpyx.kernels.tree import Node
 from gpyx.rvm.kernel import shuffled
 from gpyx.rvm.prior import ARDPrior
 from gpyx.rvm.search.evidence import ActiveSet
+from gpyx.rvm.search.growth import Shortlist
 from gpyx.rvm.search.problems import Observations, Problem
 from gpyx.rvm.search.sequential import Search
 from gpyx.rvm.search.tuning import ProfiledEvidence, shared_evidence
@@ -34,11 +36,11 @@ Start = tuple[Tensor, Tensor] | None
 
 MAX_STAGES = 8
 """Each moves the kernel for the current columns, and then searches again."""
-STAGE_STEPS, SHARED_STEPS, KERNEL_TOLERANCE = 10, 30, 0.2
-"""The steps of the kernel in a stage and under one precision, and their tolerance in nats."""
+SHARED_STEPS, KERNEL_TOLERANCE = 30, 0.2
+"""The steps of the kernel under one precision, and the tolerance of all its steps in nats."""
 MIN_STAGE_GAIN = 0.005
 """In nats a row. A stage that gains less is the last."""
-TRIAL_ROUNDS, TRIAL_TOLERANCE = 12, 0.05
+TRIAL_TOLERANCE = 0.05
 """Of the short search that scores a kernel."""
 CLEAR_GAIN = 3.0
 """In nats."""
@@ -60,7 +62,10 @@ STREAMED_CANDIDATES = (1024, 4096)
 """The least and the most centres of a design that is too large to store."""
 CLASSIFIER_CANDIDATES = 256
 """The least, however many rows there are."""
-CANDIDATES_PER_VECTOR = 60
+SCREENING_ROWS = 12_000
+"""Those on which the candidates of such a design are cut down to the promising ones."""
+CANDIDATES_PER_VECTOR, CANDIDATES_PER_ALLOWED_VECTOR = 60, 4
+"""The most that are kept: for each vector that those rows need, and for each of `max_vectors`."""
 
 is_selection.register(ARDPrior, lambda _: True)
 
@@ -72,6 +77,25 @@ class Limits:
     max_vectors: int
     max_candidates: int | None
     max_entries: int
+
+
+class _Pace(NamedTuple):
+    """How the kernel is learned.
+
+    Attributes:
+        steps: Of the kernel in a stage.
+        rounds: Of a short search: from nothing, and from another kernel's columns.
+        stretch: The factor on a stage's move. Columns hold the kernel near the one that they were chosen for,
+            so the move itself falls short.
+    """
+
+    steps: int
+    rounds: tuple[int, int]
+    stretch: float
+
+
+THOROUGH, BRISK = _Pace(10, (12, 12), 1.0), _Pace(3, (6, 3), 2.2)
+"""For as many rows as the model with one precision sees, where stages are cheap, and for more."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +119,7 @@ class Recipe:
         self._for_tuning = _with_resolvable_noise(observations)
         self._vector = ParameterVector(self._kernel.base_kernel)
         self._kept, self._price = self._vector.get(), 0.0
+        self._pace = THOROUGH if len(observations.x) <= SHARED_SIZE[0] else BRISK
 
     def run(self, *, learn_kernel: bool) -> FitResult:
         optimizer, start = self._optimizer, None
@@ -114,7 +139,7 @@ class Recipe:
         finally:
             if learn_kernel:
                 self._vector.set(self._kept)
-        numbers = self._enough_of(numbers)
+        numbers, start = self._screened(numbers, start)
         problem = self._problem(self._observations, numbers)
         search = self._search(problem, start, optimizer.tolerance)
         num_rows = len(self._observations.x)
@@ -138,15 +163,20 @@ class Recipe:
             return max(storable, min(STREAMED_CANDIDATES[1], int(limits.max_entries**0.5)) - 1, 1)
         return max(storable, CLASSIFIER_CANDIDATES)
 
-    def _enough_of(self, numbers: Tensor) -> Tensor:
-        """Streaming costs the square of the candidates, and a model of few vectors needs few."""
+    @torch.no_grad()
+    def _screened(self, numbers: Tensor, start: Start) -> tuple[Tensor, Start]:
+        """Streaming costs the square of the candidates, so a search on some of the rows picks them."""
         limits, data = self._limits, self._observations
         least = max(limits.max_entries // len(data.x) - 1, STREAMED_CANDIDATES[0])
         if limits.max_candidates or len(numbers) <= least + 1 or not self._kernel.centers.is_floating_point():
-            return numbers
-        _, pilot = self._short_search(*self._subset(*TUNING_SIZE))
-        count = max(least, CANDIDATES_PER_VECTOR * len(pilot))
-        return candidates(self._kernel, count) if count < len(numbers) - 1 else numbers
+            return numbers, start
+        problem = self._problem(self._subset(SCREENING_ROWS, 0)[0], numbers)
+        active = self._short_search(problem, start)
+        wanted = min(CANDIDATES_PER_VECTOR * len(active), CANDIDATES_PER_ALLOWED_VECTOR * limits.max_vectors)
+        others = Shortlist(problem.sums, active, max(least, wanted) - len(active)).others
+        # The bias comes last, and always stays.
+        kept = torch.cat([active.index, others, others.new_tensor([len(numbers) - 1])]).unique()
+        return numbers[kept], _start_from(problem, active) if self._for_tuning is data else None
 
     def _learn_kernel(self, all_numbers: Tensor) -> Start:
         """Leave the best kernel in the model, and return its columns as a start for the last search."""
@@ -158,22 +188,29 @@ class Recipe:
         attempt = partial(self._trial, data, numbers, VECTOR_PRICE + (0 if others else log(len(numbers))))
         kept = best = attempt(first)
         self._write(kept.problem, kept.active)
-        bar = kept.score + _clear_gain(kept)
+        bar, least_gain = kept.score + _clear_gain(kept), max(1.0, MIN_STAGE_GAIN * len(data.x))
         for position in others:
             best = max(best, attempt(position), key=lambda trial: trial.score)
+        self._optimizer.curvature, stretch = Curvature(), self._pace.stretch
         for _ in range(MAX_STAGES):
             if not len(best.active):
                 break
             self._vector.set(best.position)
             evidence = ProfiledEvidence(best.problem, partial(self._columns, data, numbers), best.active)
-            self._maximize(evidence, STAGE_STEPS)
-            trial = attempt(self._vector.get(), _start_from(best.problem, evidence.best))
+            if self._pace is THOROUGH:
+                # Its steps are enough to learn the curvature for the new columns.
+                self._optimizer.curvature = Curvature()
+            self._maximize(evidence, self._pace.steps)
+            move, start = self._vector.get() - best.position, _start_from(best.problem, evidence.best)
+            trial = attempt(best.position + stretch * move, start)
+            if stretch > 1 and trial.score < best.score + least_gain:
+                trial = max(trial, attempt(best.position + move, start), key=lambda trial: trial.score)
             gain, best = trial.score - best.score, max(best, trial, key=lambda trial: trial.score)
             if best.score > bar:
                 kept = best
                 self._vector.set(kept.position)
                 self._write(kept.problem, kept.active)
-            if gain < max(1.0, MIN_STAGE_GAIN * len(data.x)):
+            if gain < least_gain:
                 break
         if len(data.x) < len(self._observations.x):
             kept = self._narrow(kept)
@@ -231,19 +268,16 @@ class Recipe:
         self, data: Observations, numbers: Tensor, price: float, position: np.ndarray, start: Start = None
     ) -> _Trial:
         self._vector.set(position)
-        problem, active = self._short_search(data, numbers, start)
+        problem = self._problem(data, numbers)
+        active = self._short_search(problem, start)
+        problem.release()
         score = active.log_evidence + float(self._log_prior()) - price * len(active)
         return _Trial(position, problem, active, score)
 
-    @torch.no_grad()
-    def _short_search(
-        self, data: Observations, numbers: Tensor, start: Start = None
-    ) -> tuple[Problem, ActiveSet]:
-        problem = self._problem(data, numbers)
+    def _short_search(self, problem: Problem, start: Start) -> ActiveSet:
         search = self._search(problem, start, TRIAL_TOLERANCE)
-        search.run(TRIAL_ROUNDS, restart=False)
-        problem.release()
-        return problem, search.active
+        search.run(self._pace.rounds[start is not None], restart=False)
+        return search.active
 
     def _columns(self, data: Observations, numbers: Tensor, index: Tensor) -> Tensor:
         return self._kernel.basis(numbers[index // data.num_functions])(data.x)
@@ -285,7 +319,6 @@ class Recipe:
 
     def _maximize(self, evidence: Callable[[], Tensor], max_steps: int) -> float:
         optimizer, num_rows = self._optimizer, len(self._observations.x)
-        optimizer.curvature = Curvature()
         with frozen(self._kernel.prior, self._model.likelihood):
             value, _ = optimizer.maximize(
                 lambda: (evidence() + self._log_prior()) / num_rows,

@@ -30,6 +30,7 @@ class Shortlist:
 
     Attributes:
         best_pull: The largest pull of any inactive candidate.
+        others: The inactive candidates that are listed.
 
     Args:
         size: The number of inactive candidates to list.
@@ -43,11 +44,11 @@ class Shortlist:
         pull.index_fill_(0, active.index if barred is None else torch.cat([active.index, barred]), 0.0)
         pull, others = pull.topk(min(size, len(pull)))
         self.best_pull = pull[0].item()
-        self._sums, self._start = sums, (active, cross, others[pull > 0])
+        self._sums, self._start, self.others = sums, (active, cross), others[pull > 0]
         self._position: Tensor | None = None
 
     def _assemble(self) -> Tensor:
-        active, cross, others = self._start
+        (active, cross), others = self._start, self.others
         self._index = torch.cat([active.index, others])
         top = take_columns(cross, self._index)
         self._gram = torch.cat([top, torch.cat([top[:, len(active) :].mT, self._sums.gram(others)], 1)])
