@@ -19,6 +19,13 @@ TIE = 1e-9
 POOL_PER_POINT, MIN_POOL, MAX_SPARE = 6, 256, 4000
 """The rows among which `"likelihood"` chooses: so many for each point, and at most `MAX_SPARE` too many."""
 
+SURPLUS = 0.6
+"""The share of further points that it takes and then drops. Later points make many early ones redundant."""
+
+MAX_GAP_COLUMNS = 3
+"""Up to here the points can cover the data. No surplus is then taken, since those to be dropped are the ones
+in calm regions, without which FIC is too sure of itself in gaps."""
+
 SQUARED_JITTER = 1e-12
 """Relative. Products of kernel values over the rows have the square of the kernel matrix's condition."""
 
@@ -36,6 +43,10 @@ class _Factorisation:
         known = self._rows[: self._count]
         entries.addmm_(known[:, pivots].mT, known, alpha=-1)
         return entries.mul_((self.left[pivots] + added).rsqrt().unsqueeze(-1))
+
+    def inverse_at(self, pivots: Tensor) -> Tensor:
+        """The inverse of the matrix among all the pivots so far, which are given in their order."""
+        return torch.cholesky_inverse(self._rows[: self._count, pivots].mT.tril())
 
     def add(self, row: Tensor) -> None:
         self._rows[self._count] = row
@@ -109,7 +120,10 @@ class _Likelihood(_Search):
         self, kernel: Kernel, x: Tensor, num_distinct: int, size: int, noise: Tensor, y: Tensor
     ) -> None:
         pool = x[: min(num_distinct, max(POOL_PER_POINT * size, MIN_POOL), size + MAX_SPARE)]
+        surplus = int(SURPLUS * size) if x.shape[-1] > MAX_GAP_COLUMNS else 0
+        self._wanted, size = size, min(size + surplus, len(pool))
         super().__init__(kernel, pool, len(pool), size)
+        self._matrix = cross_kernel(kernel, pool, pool).evaluate()[0]
         self._products = self._variances.new_zeros(len(pool), len(pool))
         self._mixed, weights = torch.zeros_like(self._variances), self._resolvable(noise).rsqrt()
         for own_x, own_y, own in zip(*(part.split(_ROWS_PER_CHUNK) for part in (x, y, weights)), strict=True):
@@ -119,12 +133,37 @@ class _Likelihood(_Search):
         self._products.diagonal().mul_(1 + SQUARED_JITTER)
         self._posterior = _Factorisation(self._variances + self._products.diagonal(), size)
 
+    def run(self, num_candidates: int, tolerance: float, generator: np.random.Generator) -> Tensor:
+        mixed = self._mixed.clone()
+        chosen = super().run(num_candidates, tolerance, generator)
+        return chosen if len(chosen) <= self._wanted else self._without_surplus(chosen, mixed[chosen])
+
+    def _without_surplus(self, chosen: Tensor, mixed: Tensor) -> Tensor:
+        """Drop the point whose loss costs least, again and again. Cost: O(u^3)."""
+        count = len(chosen) - self._wanted
+        inverses = self._posterior.inverse_at(chosen), self._prior.inverse_at(chosen)
+        # Dropping a point is a Cholesky step on each inverse.
+        posterior, prior = (_Factorisation(inverse.diagonal(), count) for inverse in inverses)
+        weights, is_kept = inverses[0] @ mixed, torch.ones_like(chosen, dtype=torch.bool)
+        for _ in range(count):
+            losses = weights.square() / posterior.left + (posterior.left / prior.left).log()
+            # Ties, and losses that rounding has swallowed, go to the point that was chosen last.
+            worst = (
+                len(chosen) - 1 - _first_best(-losses.nan_to_num(0, 0, 0).where(is_kept, torch.inf).flip(0))
+            )
+            (row,) = posterior.next_rows(worst, inverses[0][worst])
+            weights -= row * weights[worst] * posterior.left[worst].rsqrt()
+            posterior.add(row)
+            prior.add(prior.next_rows(worst, inverses[1][worst])[0])
+            is_kept[worst] = False
+        return chosen[is_kept]
+
     def _add_best(self, candidates: Tensor) -> Tensor:
         prior, posterior, mixed = self._prior, self._posterior, self._mixed
         # Only rounding could make a pivot of A less than that of K.
         pivots = posterior.left.clamp_min_(prior.left)[candidates]
         gains = mixed[candidates].square() / pivots - (pivots / prior.left[candidates]).log()
-        covariances = self._covariances(best := candidates[_first_best(gains)])
+        covariances = self._matrix[best := candidates[_first_best(gains)]]
         (row,) = posterior.next_rows(best, covariances + self._products[best])
         mixed -= row * mixed[best] * posterior.left[best].rsqrt()
         posterior.add(row)

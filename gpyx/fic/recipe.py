@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import register_parametrization
 
 from gpyx.fic.active_set import GREEDY_RULES
+from gpyx.fic.greedy import MAX_GAP_COLUMNS
 from gpyx.fic.held_out import held_out_score
 from gpyx.fic.kernel import FICKernel
 from gpyx.fic.process import NEGLIGIBLE_COST
@@ -27,8 +28,6 @@ MAX_SELECTIONS = 2
 """The most times that `fit` chooses the active set anew."""
 MIN_GAIN_PER_POINT = 1 / 3
 """In nats. A rule that reads the targets can gain nearly this much from pure noise."""
-MAX_GAP_COLUMNS = 3
-"""With more, the points cannot cover the data, and every new row is as good as in a gap."""
 MAX_LEARNING_STEPS = 100
 """For the inducing points, whose last thousands of steps gain little."""
 ROUGH_STEPS = 10
@@ -86,9 +85,12 @@ def _try_likelihood_rule(optimizer: Optimizer) -> None:
     """Keep the k-means points unless that rule gains more among the data than it loses in gaps."""
     model, afresh = optimizer.model, bool(Landscape(optimizer).retreats())
     value = _estimate_roughly(optimizer, ROUGH_ROWS[0])
+    if _inputs(model).shape[-1] > MAX_GAP_COLUMNS:
+        # Every new row is as good as in a gap. After the rule has dropped its surplus, a repeat gains little.
+        _alternate(optimizer, "likelihood", value, afresh=afresh, rounds=1)
+        return
     before = _State.of(optimizer)
-    gain = _alternate(optimizer, "likelihood", value, afresh=afresh) - value
-    if gain and _inputs(model).shape[-1] <= MAX_GAP_COLUMNS:
+    if gain := _alternate(optimizer, "likelihood", value, afresh=afresh) - value:
         after, merit = _State.of(optimizer), gain + _held_out_score(model)
         before.restore(optimizer)
         if merit > _held_out_score(model):
@@ -112,7 +114,9 @@ class _State(NamedTuple):
         ParameterVector(optimizer.model).set(self.position)
 
 
-def _alternate(optimizer: Optimizer, rule: str, value: float, *, afresh: bool = False) -> float:
+def _alternate(
+    optimizer: Optimizer, rule: str, value: float, *, afresh: bool = False, rounds: int = MAX_SELECTIONS
+) -> float:
     """Choose new points and estimate with them while the objective, now `value`, clearly gains. Returns it.
 
     With `afresh`, the first round begins again from the starting values: estimates made with poor points
@@ -121,7 +125,7 @@ def _alternate(optimizer: Optimizer, rule: str, value: float, *, afresh: bool = 
     model = optimizer.model
     chance_gain = MIN_GAIN_PER_POINT * len(model.inducing_points) if rule == "likelihood" else 0
     margin = max(NEGLIGIBLE_COST, chance_gain / optimizer.num_rows)
-    for _ in range(MAX_SELECTIONS):
+    for _ in range(rounds):
         if _unexplained_cost(model) <= NEGLIGIBLE_COST:
             break
         state, is_better = _State.of(optimizer), False

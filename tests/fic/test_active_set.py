@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from gpytorch.kernels import RBFKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -88,3 +88,25 @@ def test_given_indices_masks_and_points():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         select_active_set(wave(10)[0], **options)
+
+
+def test_the_surplus_is_dropped_by_least_loss(monkeypatch, device):
+    x, y = (part.to(device) for part in wave(40, 5))
+    kernel, noise = MaternKernel(1.5).to(x), 0.05
+    matrix = kernel(x).to_dense().detach()
+
+    def log_likelihood(rows):
+        low_rank = matrix[:, rows] @ torch.linalg.solve(matrix[rows][:, rows], matrix[rows])
+        covariance = low_rank + noise * torch.eye(len(x)).to(x)
+        return -(y @ torch.linalg.solve(covariance, y) + covariance.logdet())
+
+    def select(count):
+        points = select_active_set(x, count, "likelihood", kernel=kernel, y=y, noise=noise)
+        return torch.cdist(points, x).argmin(1).tolist()
+
+    actual = select(10)
+    monkeypatch.setattr("gpyx.fic.greedy.SURPLUS", 0)
+    expected, forward_only = select(16), select(10)
+    while len(expected) > 10:
+        expected = max(([row for row in expected if row != gone] for gone in expected), key=log_likelihood)
+    assert actual == expected and log_likelihood(actual) >= log_likelihood(forward_only)
