@@ -21,7 +21,7 @@ def series(n=1_000_000):
     """Set-up and first gradient on a sorted series, beside celerite2's exact value alone."""
     x, y = field(n, 1)
     x, y = np.sort(x, 0) * n / 1000, y[x[:, 0].argsort()]
-    for options in {}, {"ordering": "none", "neighbors": "previous"}:
+    for options in {}, {"neighbors": "auto"}, {"ordering": "none", "neighbors": "previous"}:
         stock(x[:2000], y[:2000], matern(), **options).step()
         print(f"{options}: {timed(stock(x, y, matern(), **options).step)[0]:.2f} s", flush=True)
     exact = GaussianProcess(terms.Matern32Term(sigma=1.0, rho=0.2))
@@ -59,7 +59,7 @@ def small():
         def fit(wrap, x=x, y=y):
             gpyx.fit(StockGP(x, y, wrap(ScaleKernel(MaternKernel(1.5)))))
 
-        times = (f"{name} {median_time(lambda w=w: fit(w), 3):.3f} s" for name, w in wrappers.items())
+        times = (f"{name} {median_time(lambda w=w: fit(w), 11):.3f} s" for name, w in wrappers.items())
         print(f"d = {d}: {', '.join(times)}", flush=True)
 
 

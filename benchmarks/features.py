@@ -27,6 +27,7 @@ def cases(x, y):
         "Informative neighbours": (x, y, {"neighbors": "informative"}),
         "Groups": (np.column_stack([x, labels]), y + 0.3 * np.sin(labels), {"groups": x.shape[1]}),
         "Varying noise": (x, y, {"noise": "varying"}),
+        "Two outputs": (x, np.column_stack([y, 0.2 * generator.standard_normal(len(y)) - y]), {}),
         "Student's t": (x, y, {"likelihood": "student_t"}),
         "Poisson": (x, generator.poisson(np.exp(y)), {"likelihood": "poisson"}),
         "Binomial": (x, generator.binomial(5, 1 / (1 + np.exp(-y))), {"likelihood": "binomial", "trials": 5}),
@@ -36,10 +37,8 @@ def cases(x, y):
 
 
 def ready_made(x, y, options):
-    model, per_row = (
-        gpyx.VecchiaGP(x, y, **options),
-        {key: options[key] for key in options.keys() & {"trials"}},
-    )
+    model = (gpyx.VecchiaGP if y.ndim == 1 else gpyx.MultiOutputGP)(x, y, **options)
+    per_row = {key: options[key] for key in options.keys() & {"trials"}}
     seconds = [timed(lambda: gpyx.fit(model))[0], timed(lambda: model.predict(x[:1000], **per_row).mean)[0]]
     with TemporaryDirectory() as folder:
         seconds += [timed(lambda: (gpyx.save(model, f"{folder}/model"), gpyx.load(f"{folder}/model")))[0]]
@@ -51,9 +50,8 @@ def estimator(x, y, options):
     is_classifier = options.get("likelihood") in ("bernoulli", "categorical")
     kind = gpyx.sklearn.VecchiaClassifier if is_classifier else gpyx.sklearn.VecchiaRegressor
     options = {key: value for key, value in options.items() if not (is_classifier and key == "likelihood")}
-    return (
-        timed(lambda: kind(**options).fit(x, y))[0] if options.keys() <= kind().get_params().keys() else None
-    )
+    is_possible = y.ndim == 1 and options.keys() <= kind().get_params().keys()
+    return timed(lambda: kind(**options).fit(x, y))[0] if is_possible else None
 
 
 def table(n):

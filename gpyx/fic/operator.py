@@ -52,6 +52,11 @@ class StreamedFICLinearOperator(Waiting, FICLinearOperator):
     def dtype(self) -> torch.dtype:
         return self._noise.dtype
 
+    @property
+    def requires_grad(self) -> bool:
+        sources = self._x, self._noise, self._source.prior.whitener, self._source.prior.scale
+        return any(part.requires_grad for part in sources)
+
     @cached_property
     def parts(self) -> tuple[Tensor, Tensor]:
         shape = (*self.shape[:-1], self._source.prior.rank)

@@ -7,11 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
+from torch.utils.checkpoint import checkpoint
 
 type Gradients = tuple[Tensor | None, ...]
 
 type Plain = tuple[Callable[..., Sequence[Tensor]], Sequence[Tensor | None]]
 """A differentiable function that returns a tuple, and its inputs: the last arguments of `forward`."""
+
+
+def recomputed[Result](function: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
+    """`function(*arguments)`, which a backward pass calls again instead of keeping its record."""
+    # Even with nothing to record, `checkpoint` would spend over a second on importing torch's compiler.
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return checkpoint(function, *arguments, use_reentrant=False, **options)
 
 
 class Adjoint(torch.autograd.Function):

@@ -90,4 +90,4 @@ def test_a_covariance_that_waits_keeps_its_gradient_in_stock_algebra(name):
         operator @ y
     actual, expected = (torch.linalg.solve(part + other, y).square().sum() for part in (operator, dense))
     assert_near(*(gradients(value, kernel) for value in (actual, expected)))
-    assert not operator.detach().logdet().requires_grad
+    assert operator.requires_grad and not operator.detach().logdet().requires_grad

@@ -8,9 +8,8 @@ import torch
 from linear_operator.utils.errors import NotPSDError
 from linear_operator.utils.warnings import NumericalWarning
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import Adjoint, Plain
+from gpyx.guards.adjoints import Adjoint, Plain, recomputed
 from gpyx.vecchia.backends import choice
 from gpyx.vecchia.backends.interface import Backend, Blocks, Cotangents, Terms
 from gpyx.vecchia.backends.pattern import PairTable, Pattern
@@ -75,8 +74,8 @@ def conditional_weights(
 
     tables = _tables(backend, pattern)
     on_pairs = kernel.on_pairs(x)
-    if torch.is_grad_enabled() and sum(len(table.left) for table in tables) > MAX_RECORDED_PAIRS:
-        values = [checkpoint(on_pairs, table.left, table.right, use_reentrant=False) for table in tables]
+    if sum(len(table.left) for table in tables) > MAX_RECORDED_PAIRS:
+        values = [recomputed(on_pairs, table.left, table.right) for table in tables]
     else:
         values = [on_pairs(table.left, table.right) for table in tables]
     return _FromPairs.apply(job, tables, *tensors, *values)

@@ -11,9 +11,8 @@ import torch
 from gpytorch.kernels import IndexKernel, Kernel
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
-from gpyx.guards.adjoints import Adjoint, Plain
+from gpyx.guards.adjoints import Adjoint, Plain, recomputed
 from gpyx.kernels.cross import cross_covariance
 from gpyx.kernels.profiles import evaluate_profile, plain_profile
 from gpyx.kernels.tree import (
@@ -119,7 +118,7 @@ class MemberKernel:
 
         # On a GPU a launch costs more than the unused entries of a large tile. Autograd must not keep those.
         most = _CPU_TILE_ENTRIES if x.is_cpu else _GPU_TILE_DIFFERENCES // x.shape[-1]
-        call = operator.call if x.is_cpu else partial(checkpoint, use_reentrant=False)
+        call: Any = operator.call if x.is_cpu else recomputed
 
         def in_tiles(left: Tensor, right: Tensor) -> Tensor:
             # Consecutive pairs share most of their rows, so a small matrix holds them all.

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from gpytorch import settings
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from gpyx.guards.adjoints import recomputed
 from gpyx.guards.checks import require_small
 from gpyx.kernels.cross import CrossKernel, cross_kernel
 from gpyx.linalg.iterative import conjugate_gradients
@@ -108,9 +108,7 @@ def _times_kernel(problem: Problem, new_x: Tensor, columns: Tensor) -> Tensor:
         return kernel.cross(rows, x) @ columns
 
     parts = new_x.split(max(1, _ENTRIES_PER_PRODUCT // len(x)))
-    return scale * torch.cat(
-        [checkpoint(product, rows, use_reentrant=False, preserve_rng_state=False) for rows in parts]
-    )
+    return scale * torch.cat([recomputed(product, rows, preserve_rng_state=False) for rows in parts])
 
 
 def _times_covariance(problem: Problem, columns: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from functools import reduce
 
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
+from gpyx.guards.adjoints import recomputed
 from gpyx.linalg.low_rank import Sums, trying_single
 from gpyx.linalg.single import prefers_single
 from gpyx.parallel.ranks import Ranks
@@ -101,10 +101,7 @@ def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> 
     count = -(-size // per_chunk)
     if (key := (Shard, count)) not in plan.pattern.cache:
         plan.pattern.cache[key] = [Shard.cut(plan, number, count) for number in range(count)]
-    parts = (
-        checkpoint(over, part, use_reentrant=False, preserve_rng_state=False)
-        for part in plan.pattern.cache[key]
-    )
+    parts = (recomputed(over, part, preserve_rng_state=False) for part in plan.pattern.cache[key])
     return reduce(Sums.plus, parts)
 
 

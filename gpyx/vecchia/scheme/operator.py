@@ -75,6 +75,10 @@ class LazyVecchiaLinearOperator(ShardedLinearOperator, VecchiaLinearOperator):
     def dtype(self) -> torch.dtype:
         return self._like.dtype
 
+    @property
+    def requires_grad(self) -> bool:
+        return self._whole.requires_grad
+
     def _inv_quads_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
         if columns.shape[-1] > 1:
             # Their Gram matrix could be far larger than the factor.
