@@ -184,8 +184,8 @@ def deep(wrap, x, y, hidden=(64, 64), rate=0.01):
     return full_batch(model, torch.optim.Adam(groups))
 
 
-def deep_vecchia(base, features):
-    return gpyx.VecchiaKernel(base, 15, num_prediction_neighbors=60)
+def deep_vecchia(base, features, **options):
+    return gpyx.VecchiaKernel(base, 15, num_prediction_neighbors=60, **options)
 
 
 def deep_fic(base, features):
@@ -200,8 +200,8 @@ def overfitting(x, y):
     return deep(deep_fic, x[:2000], y[:2000], hidden=(256, 256), rate=0.003)
 
 
-def minibatch_vecchia(x, y):
-    kernel = gpyx.VecchiaKernel(matern(x.shape[1]), 30, num_prediction_neighbors=120)
+def minibatch_vecchia(x, y, **options):
+    kernel = gpyx.VecchiaKernel(matern(x.shape[1]), 30, num_prediction_neighbors=120, **options)
     model = DeepGP(x, y, kernel, nn.Identity())
     model.likelihood.noise = 0.1
     mll = gpyx.MinibatchMarginalLogLikelihood(model.likelihood, model)
@@ -254,6 +254,7 @@ OURS = {
         fit_ever_larger, lambda x, y, m: gpyx.VecchiaGP(x, y, matern(x.shape[1]), num_neighbors=m), 15
     ),
     "Vecchia, minibatches": partial(train, minibatch_vecchia),
+    "Vecchia, minibatches, nearest": partial(train, partial(minibatch_vecchia, neighbors="nearest")),
     "FIC": partial(
         fit_ever_larger, lambda x, y, u: gpyx.FICGP(x, y, num_inducing=u, active_set="kmeans"), 64
     ),
@@ -263,6 +264,7 @@ OURS = {
         32,
     ),
     "Vecchia + network": partial(train, partial(deep, deep_vecchia)),
+    "Vecchia + network, nearest": partial(train, partial(deep, partial(deep_vecchia, neighbors="nearest"))),
     "FIC + network": partial(train, partial(deep, deep_fic)),
     "RVM + network": partial(train, partial(deep, deep_rvm)),
     "FIC + wide network, 2,000 rows": partial(train, overfitting),

@@ -17,7 +17,7 @@ from torch import Tensor
 from gpyx.bridge.strategy import Posterior, PredictionStrategy
 from gpyx.bridge.wrapper import ApproximationKernel
 from gpyx.guards.checks import checked_count, require_choice, require_finite, require_small
-from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
+from gpyx.linalg.sharded_operator import Recipe
 from gpyx.observations.likelihood import LatentLikelihood
 from gpyx.observations.marginal import SiteStrategy
 from gpyx.observations.smoothers import Prior
@@ -177,7 +177,7 @@ class VecchiaKernel(ApproximationKernel):
         recipe = Recipe(
             partial(self._sum_over, ranks, batch), lambda: covariance_operator(batch, self._schemes(batch))
         )
-        return ShardedLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
+        return LazyVecchiaLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
 
     def condition(
         self, x: Tensor, noise: Tensor, scale: Tensor, columns: Tensor, *, is_gaussian: bool = True
@@ -259,10 +259,10 @@ class VecchiaKernel(ApproximationKernel):
     def _schemes(self, batch: Batch) -> list[Scheme]:
         return self.plans.get(list(batch), self._wish, is_exact=not self.training)
 
-    def _sum_over(self, ranks: Ranks, batch: Batch, columns: Tensor) -> tuple[Tensor, Tensor]:
+    def _sum_over(self, ranks: Ranks, batch: Batch, columns: Tensor, **hints: bool) -> tuple[Tensor, Tensor]:
         schemes = self.shards.for_batch(batch, ranks, self._wish, is_exact=not self.training)
         ranks.require_same(columns.device, {"the targets or the mean": columns})
-        return inv_gram_logdet(batch, schemes, ranks, columns)
+        return inv_gram_logdet(batch, schemes, ranks, columns, **hints)
 
     def _priors_under(self, batch: Batch, variant: str) -> list[LatentPrior]:
         """Each member's prior under `"latent"`, `"sgv"` or `"response_first"`."""

@@ -31,9 +31,10 @@ def exact_inv_gram_logdet(problem: Problem, copies: Tensor) -> tuple[Tensor, Ten
 
 
 def in_one_pass(problem: Problem, pattern: Pattern, targets: Tensor) -> tuple[Tensor, Tensor] | None:
-    """y' inv(C) y and log|C| for float64 targets `(n,)`, with the gradient of their sum found on the way.
+    """y' inv(C) y and log|C| over the pattern's rows, and on the way the gradient of their sum.
 
     That is the gradient which a log density asks for. Any other takes the usual two passes besides.
+    `targets` is float64, `(n,)`.
     """
     backend, (kernel, x, noise, scale) = choice.for_blocks(pattern), problem
     if not torch.is_grad_enabled() or backend.deviance is None or pattern.groups is not None:
@@ -44,7 +45,7 @@ def in_one_pass(problem: Problem, pattern: Pattern, targets: Tensor) -> tuple[Te
     if not any(part.requires_grad for part in inputs[:3]):
         return None
     with torch.no_grad():
-        blocks = Blocks(pattern, inputs[2], targets.new_zeros(len(targets)))
+        blocks = Blocks(pattern, inputs[2], targets.new_zeros(len(pattern.lengths)))
         rows, *gradients = backend.deviance(blocks, Terms(*terms[:2], *inputs[:2]), targets)
         first_weights, whitened = rows.unbind(1)
         values = whitened.square().sum(), -2 * first_weights.log().sum()

@@ -47,47 +47,44 @@ def _of_member(
 
     def add_up(x: Tensor, noise: Tensor, scale: Tensor, means: Tensor) -> Sums:
         own = Problem(problem.kernel, x, noise, scale)
-        return sums(own, scheme.plan, Knots.at(own, scheme.knots), means)
+        return sums(own, scheme.plan, Knots.at(own, scheme.knots), means, is_density)
 
     inputs = (*merged.problem[1:], merged.means(columns))
     if ranks is None:
-        arguments = merged.problem, scheme, inputs[-1]
-        gram, logdet = _by_shortcut(*arguments, is_density) or _in_one_process(*arguments)
+        gram, logdet = _in_one_process(merged.problem, scheme, inputs[-1], is_density)
     else:
         gram, logdet = Sums(*ranks.sum(add_up, inputs, problem.kernel.kernel)).inv_gram_logdet()
     more_gram, more_logdet = merged.scatter(columns)
     return [gram + more_gram, (logdet + more_logdet).expand(len(copies), 1, 1)]
 
 
-def _by_shortcut(
+def _in_one_process(
     problem: Problem, scheme: Scheme, copies: Tensor, is_density: bool
-) -> tuple[Tensor, Tensor] | None:
-    if scheme.is_exact:
-        return exact_inv_gram_logdet(problem, copies)
-    if not is_density or len(scheme.knots) or copies.numel() != len(problem.x):
-        return None
-    rows = scheme.plan.rows
-    result = in_one_pass(problem.take(rows), scheme.plan.pattern, copies.flatten().index_select(0, rows))
-    return result and (result[0].view(1, 1, 1), result[1])
-
-
-def _in_one_process(problem: Problem, scheme: Scheme, copies: Tensor) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor]:
+    if scheme.is_exact and (result := exact_inv_gram_logdet(problem, copies)):
+        return result
     knots, single = Knots.at(problem, scheme.knots), None
     if knots is not None and prefers_single(problem.x):
         single = knots.in_single(problem.noise / problem.scale)
 
     def add_up(is_single: bool) -> Sums:
-        return sums(problem, scheme.plan, single if is_single else knots, copies)
+        return sums(problem, scheme.plan, single if is_single else knots, copies, is_density)
 
     return trying_single(add_up, single is not None, len(problem.x))
 
 
-def sums(problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor) -> Sums:
+def sums(
+    problem: Problem, plan: Shard, knots: Knots | None, copies: Tensor, is_density: bool = False
+) -> Sums:
     """Over the rows of a plan or a shard, for float64 targets `(copies, n, k)`."""
     rank, k = 0 if knots is None else len(knots.whitener), copies.shape[-1]
+    shapes = (rank, rank), (len(copies), rank, k), (len(copies), k, k), ()
     if not len(plan.pattern.lengths):
-        shapes = (rank, rank), (len(copies), rank, k), (len(copies), k, k), ()
         return Sums(*map(copies.new_zeros, shapes))
+    if is_density and not rank and len(copies) == k == 1:
+        targets = copies.flatten().index_select(0, plan.rows)
+        if both := in_one_pass(problem.take(plan.rows), plan.pattern, targets):
+            return Sums._make((*map(copies.new_zeros, shapes[:2]), both[0].view(1, 1, 1), both[1]))
 
     def over(part: Shard) -> Sums:
         factor, features = whitened_features(problem.take(part.rows), part, knots)

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from gpyx.linalg.low_rank import jittered_cholesky
 from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
 from gpyx.linalg.triangular import identity_like
+from gpyx.parallel.ranks import current_ranks
 from gpyx.vecchia.factor import sparse
 from gpyx.vecchia.factor.batch import Batch, Problem
 from gpyx.vecchia.factor.operator import MapOperator, VecchiaLinearOperator
@@ -80,7 +81,7 @@ class LazyVecchiaLinearOperator(ShardedLinearOperator, VecchiaLinearOperator):
         return self._whole.requires_grad
 
     def _inv_quads_logdet(self, columns: Tensor) -> tuple[Tensor, Tensor]:
-        if columns.shape[-1] > 1:
+        if columns.shape[-1] > 1 and current_ranks() is None:
             # Their Gram matrix could be far larger than the factor.
             return self._whole._inv_quads_logdet(columns)
         gram, logdet = self._by_recipe(columns, is_density=True)
