@@ -170,7 +170,7 @@ class Recipe:
         least = max(limits.max_entries // len(data.x) - 1, STREAMED_CANDIDATES[0])
         if limits.max_candidates or len(numbers) <= least + 1 or not self._kernel.centers.is_floating_point():
             return numbers, start
-        problem = self._problem(self._subset(SCREENING_ROWS, 0)[0], numbers)
+        problem = self._problem(self._some_rows(SCREENING_ROWS), numbers)
         active = self._short_search(problem, start)
         wanted = min(CANDIDATES_PER_VECTOR * len(active), CANDIDATES_PER_ALLOWED_VECTOR * limits.max_vectors)
         others = Shortlist(problem.sums, active, max(least, wanted) - len(active)).others
@@ -284,9 +284,12 @@ class Recipe:
 
     def _subset(self, num_rows: int, num_centers: int) -> tuple[Observations, Tensor]:
         # Rows and centres are shuffled alike, so centres that are training rows are among those drawn.
-        rows = shuffled(len(self._observations.x), self._observations.x.device)[:num_rows]
         limit = min(num_centers, self._num_candidates() or num_centers)
-        return self._for_tuning.subset(rows), candidates(self._kernel, limit)
+        return self._some_rows(num_rows), candidates(self._kernel, limit)
+
+    def _some_rows(self, count: int) -> Observations:
+        x = self._observations.x
+        return self._for_tuning.subset(shuffled(len(x), x.device)[:count])
 
     def _problem(self, data: Observations, numbers: Tensor) -> Problem:
         return data.problem(self._kernel.design(data.x, numbers, self._limits.max_entries))

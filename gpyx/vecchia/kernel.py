@@ -172,11 +172,16 @@ class VecchiaKernel(ApproximationKernel):
             parts = [system.plan for system in systems], [system.weights for system in systems]
             return batch.expanded(LatentVecchiaLinearOperator.from_members(batch.members, *parts, x.dtype))
         if ranks is None:
-            return LazyVecchiaLinearOperator.of(batch, self._schemes(batch))
-        require_finite(x, "the inputs")
-        recipe = Recipe(
-            partial(self._sum_over, ranks, batch), lambda: covariance_operator(batch, self._schemes(batch))
-        )
+            schemes = self._schemes(batch)
+            recipe = Recipe(
+                partial(inv_gram_logdet, batch, schemes, None), partial(covariance_operator, batch, schemes)
+            )
+        else:
+            require_finite(x, "the inputs")
+            recipe = Recipe(
+                partial(self._sum_over, ranks, batch),
+                lambda: covariance_operator(batch, self._schemes(batch)),
+            )
         return LazyVecchiaLinearOperator(x.new_empty(*batch.shape, x.shape[-2], 0), recipe=recipe)
 
     def condition(

@@ -5,8 +5,8 @@ G = I + U inv(I + L) U' is a square root of I + U U'. Within a site there is onl
 """
 
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Self
+from functools import cached_property
+from typing import Any
 
 import torch
 from linear_operator import LinearOperator
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from gpyx.linalg.low_rank import jittered_cholesky
-from gpyx.linalg.sharded_operator import Recipe, ShardedLinearOperator
+from gpyx.linalg.sharded_operator import ShardedLinearOperator
 from gpyx.linalg.triangular import identity_like
 from gpyx.parallel.ranks import current_ranks
 from gpyx.vecchia.factor import sparse
@@ -23,7 +23,7 @@ from gpyx.vecchia.factor.operator import MapOperator, VecchiaLinearOperator
 from gpyx.vecchia.factor.plan import Plan
 from gpyx.vecchia.scheme.cache import Scheme
 from gpyx.vecchia.scheme.knots import Knots
-from gpyx.vecchia.scheme.likelihood import inv_gram_logdet, whitened_features
+from gpyx.vecchia.scheme.likelihood import whitened_features
 from gpyx.vecchia.scheme.sites import Merged
 
 
@@ -59,13 +59,6 @@ class Packing:
 
 class LazyVecchiaLinearOperator(ShardedLinearOperator, VecchiaLinearOperator):
     """A `covariance_operator` that waits. The likelihood alone takes less time and memory than it does."""
-
-    @classmethod
-    def of(cls, batch: Batch, schemes: list[Scheme]) -> Self:
-        recipe = Recipe(
-            partial(inv_gram_logdet, batch, schemes, None), partial(covariance_operator, batch, schemes)
-        )
-        return cls(batch.x.new_empty(*batch.shape, batch.x.shape[-2], 0), recipe=recipe)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("weights", "numbers", "handle"):

@@ -160,15 +160,15 @@ def _adjoint(
     by_coordinates: ndarray,
     by_diagonal: ndarray,
 ) -> None:
-    work = workspace(rows)
+    variables, sizes, triangle, _, _ = work = workspace(rows)
     local, values, slopes, by_entries, _ = tape = _new_tape(terms, work)
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
-        size = list_variables(rows, first, count, work[0], work[1])
-        _fill(terms, size, work[0], local, work[2], values, slopes)
+        size = list_variables(rows, first, count, variables, sizes)
+        _fill(terms, size, variables, local, triangle, values, slopes)
         factorise(rows, first, size, work)
         pull_back(rows, first, count, work, given, by_entries, by_diagonal)
-        _pull_back_terms(terms, count, size, work[0], tape, by_variances, by_coordinates)
+        _pull_back_terms(terms, count, size, variables, tape, by_variances, by_coordinates)
 
 
 @compiled
